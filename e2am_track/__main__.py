@@ -1,0 +1,4 @@
+from e2am_track.cli import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Pure arithmetic: carbon, quality, green metrics, forecasts."""
