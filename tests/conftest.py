@@ -25,7 +25,6 @@ os.environ.update(
 )
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
-pytest_plugins = []
 
 
 @pytest.fixture(autouse=True)

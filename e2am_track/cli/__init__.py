@@ -7,9 +7,8 @@ from e2am_track.text import printable
 from e2am_track.version import __version__
 
 COMMANDS = (
-    "run",
-    "hardware",
-)
+    "run", "train", "report", "leaderboard", "compare", "dashboard", "optimize", "benchmark", "sync", "hardware",
+)  # fmt: skip
 
 
 def main() -> None:
