@@ -14,6 +14,13 @@ from typing import Any
 
 from e2am_track.records.document import RunDocument, Summary
 
+IMPORTED_METHOD = "integrated from MLflow system metrics"
+
+
+def is_imported(summary: Summary) -> bool:
+    """Whether the run was made without e2am, so that only its GPUs' energy is known."""
+    return IMPORTED_METHOD in (summary.energy_method or "")
+
 
 @dataclass(frozen=True)
 class Skipped:

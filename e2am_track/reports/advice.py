@@ -27,12 +27,15 @@ class Suggestion:
     change: str
     at_stake_wh: float  # the saving or its limit; where untested, the energy that the change acts on
     basis: str  # one of BASES
-    measured: bool = False  # a saving replayed on energy that sensors measured
+    measured_share: float | None = None  # of the energy that a saving was replayed on
 
     def stake(self) -> str:
         amount = text.si(self.at_stake_wh, "Wh")
+        energy = (
+            f"energy, {text.percent(self.measured_share)} of it measured" if self.measured_share else "estimated energy"
+        )
         return {
-            REPLAYED: f"Saves {amount}, replayed on this run's {'measured' if self.measured else 'estimated'} energy.",
+            REPLAYED: f"Saves {amount}, replayed on this run's {energy}.",
             COMPUTED: f"Saves about {amount}, worked out from this run's phases.",
             AT_MOST: f"Saves at most {amount}.",
             UNTESTED: f"Acts on {amount}; the saving is unknown until `e2am optimize model.py --measure` tries it.",
@@ -104,7 +107,7 @@ def _early_stopping(document: RunDocument, energy_j: float) -> Iterator[Suggesti
         f"Add `EarlyStopping(patience={-impatience}, min_delta={min_delta:g})` and keep the best checkpoint.",
         (curve.energy_j[-1] - curve.energy_j[stop]) / 3600,
         REPLAYED,
-        measured=(summary.measured_share or 0) >= 0.9,
+        summary.measured_share,
     )
 
 

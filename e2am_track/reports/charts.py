@@ -17,7 +17,6 @@ _MAX_PHASES, _MAX_BANDS = 3, 500
 
 Points = list[tuple[float, float]]
 Units = Sequence[tuple[float, str]]  # (size, name) from the smallest; the largest that the data fills is used
-_TIME: Units = ((1, "s"), (60, "min"), (3600, "h"), (86400, "days"))
 _ENERGY: Units = ((3.6e-3, "µWh"), (3.6, "mWh"), (3600, "Wh"), (3.6e6, "kWh"), (3.6e9, "MWh"))
 _CARBON: Units = ((1e-6, "µg"), (1e-3, "mg"), (1, "g"), (1e3, "kg"), (1e6, "t"))
 _BYTES: Units = ((1e6, "MB"), (1e9, "GB"), (1e12, "TB"))
@@ -35,6 +34,7 @@ class Axis(NamedTuple):
     label: str
     units: Units = ((1, ""),)
     from_zero: bool = True
+    least_step: float = 0  # between ticks
 
 
 class Chart(NamedTuple):
@@ -46,10 +46,14 @@ class Chart(NamedTuple):
     bands: dict[str, Points]  # the start and end of each entry into a phase
 
 
+_TIME = Axis("Time", ((1, "s"), (60, "min"), (3600, "h"), (86400, "days")))
+
+
 def charts_of(document: RunDocument) -> list[Chart]:
     """Those for which there is data, the most telling first."""
-    time, bands = Axis("Time", _TIME), _bands(document)
-    charts = [Chart(name, title, time, y, lines, bands) for name, title, y, lines in _over_time(document)]
+    bands = _bands(document)
+    charts = [Chart(name, title, _TIME, y, lines, bands) for name, title, y, lines in _over_time(document)]
+    charts[1:1] = _logged(document, bands)
     if (name := document.summary.quality_metric) in document.metrics:
         curve, energy = document.metrics[name], Axis("Energy used", _ENERGY)
         axis, scale = _metric_axis(name, curve.value)
@@ -85,7 +89,6 @@ def _over_time(document: RunDocument) -> Iterator[tuple[str, str, Axis, list[Lin
     mean, peak = held("power_w"), held("peak_power_w")
     power = [Line("Peak", peak if peak != mean else [], ORANGE), Line("Mean", mean)]
     yield "power", "Power", Axis("Power", ((1e-3, "mW"), (1, "W"), (1e3, "kW"))), power
-    yield from _logged(document)
 
     total = column(document, "energy_j")
     kinds = zip(("GPU", "CPU", "RAM"), PALETTE, strict=False)
@@ -102,31 +105,39 @@ def _over_time(document: RunDocument) -> Iterator[tuple[str, str, Axis, list[Lin
     yield "memory", "Memory", Axis("Memory", _BYTES), memory
 
     rates = {count: _rates(column(document, count)) for count in ("tokens", "samples", "steps")}
-    latency = _held([(time_s, 1 / rate) for time_s, rate in rates["steps"]])
-    yield "latency", "Step latency", Axis("Time per step", _LATENCY), [Line("", latency)]
+    pauses = [(span.start_s, span.end_s) for span in document.spans[:_MAX_BANDS] if span.name == "validation"]
+    if len(pauses) != sum(phase.count for phase in document.phases if phase.name == "validation"):
+        pauses = []  # only the first are stored, and a chart must not change its meaning halfway
+    latency = _held([(time_s, 1 / rate) for time_s, rate in _rates(column(document, "steps"), pauses)])
+    title = "Step latency, without validation" if pauses else "Step latency"
+    yield "latency", title, Axis("Time per step", _LATENCY), [Line("", latency)]
     counted = next((count for count in rates if rates[count]), "steps")
     yield "throughput", "Throughput", Axis(f"{counted.title()} per second"), [Line("", _held(rates[counted]))]
 
 
-def _logged(document: RunDocument) -> Iterator[tuple[str, str, Axis, list[Line]]]:
+def _logged(document: RunDocument, bands: dict[str, Points]) -> Iterator[Chart]:
     """The user's scores and losses. Only metrics on one scale share a chart."""
     lead, curves = document.summary.quality_metric, document.metrics
     names = [name for name, curve in curves.items() if curve.value and (name == lead or choose_metric([name]))]
     names.sort(key=lambda name: name != lead)
     scores, losses = [name for name in names if not is_loss(name)], [name for name in names if is_loss(name)]
     in_percent = [name for name in scores if scale_of(name, curves[name].value)]
+    epochs = [float(number) for number in range(1, len(document.epochs) + 1)]
     true_losses = [name for name in losses if "loss" in name.lower()]
     for file, title, shown in (
         ("accuracy", "Quality", in_percent if scores[:1] == in_percent[:1] else scores[:1]),
         ("loss", "Loss", true_losses or losses[:1]),
     ):
+        by_epoch = all(len(curves[name].value) == len(epochs) > 1 for name in shown)
         lines = []
         for name, colour in zip(shown, PALETTE, strict=False):
             axis, scale = _metric_axis(name, curves[name].value, title if len(shown) > 1 else name)
-            points = [(t, value * scale) for t, value in zip(curves[name].time_s, curves[name].value, strict=True)]
+            xs = epochs if by_epoch else curves[name].time_s
+            points = [(x, value * scale) for x, value in zip(xs, curves[name].value, strict=True)]
             lines.append(Line(name if len(shown) > 1 else "", points, colour, marked=True))
         if lines:
-            yield file, title, axis, lines[::-1]  # the quality metric on top
+            x, shaded = (Axis("Epoch", least_step=1), {}) if by_epoch else (_TIME, bands)
+            yield Chart(file, title, x, axis, lines[::-1], shaded)  # the quality metric on top
 
 
 def _metric_axis(name: str, values: Sequence[float], label: str | None = None) -> tuple[Axis, float]:
@@ -142,13 +153,18 @@ def _held(points: Points) -> Points:
     return [(t, value) for (start, _), (end, value) in pairwise([(0, 0), *points]) for t in (start, end)]
 
 
-def _rates(totals: Points) -> Points:
+def _rates(totals: Points, pauses: Sequence[tuple[float, float]] = ()) -> Points:
     """Counts per second, between the rows at which the count rose: a step may outlast many rows."""
     rates, (since_s, before) = [], (0.0, 0.0)
+    ahead, paused_s = sorted(pauses, reverse=True), 0.0
     for time_s, total in totals:
-        if total >= before + 1 and time_s > since_s + 1e-6:
-            rates.append((time_s, (total - before) / (time_s - since_s)))
-            since_s, before = time_s, total
+        while ahead and ahead[-1][1] <= time_s:
+            start_s, end_s = ahead.pop()
+            paused_s += end_s - start_s
+        working_s = min(time_s, ahead[-1][0] if ahead else time_s) - paused_s
+        if total >= before + 1 and working_s > since_s + 1e-6:
+            rates.append((time_s, (total - before) / (working_s - since_s)))
+            since_s, before = working_s, total
     return rates
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from e2am_track import text
 from e2am_track.green.metrics import ratio
 from e2am_track.records.document import FLOP_PARTS, RunDocument, Summary
+from e2am_track.records.stored import is_imported
 from e2am_track.reports.advice import Suggestion, advise
 from e2am_track.reports.charts import Chart, charts_of
 from e2am_track.reports.terminal import clip
@@ -126,6 +127,8 @@ def _tiles(s: Summary) -> Iterator[Tile]:
 def _cautions(s: Summary) -> Iterator[str]:
     if s.status in _UNFINISHED:
         yield f"{_UNFINISHED[s.status]} {s.error or ''}".strip()
+    if is_imported(s):
+        yield "This run was made without e2am. Its energy is that of the GPUs alone, integrated from MLflow's readings."
     if s.partial:
         yield "A rank or a sensor went silent, so the totals are too low."
     if s.shared:

@@ -16,8 +16,8 @@ WIDTH, HEIGHT = 480, 300
 DOT_RADIUS = 2.4
 _TEXT_SIZE = 11
 _CHARACTER_WIDTH = 0.6 * _TEXT_SIZE
-_GRID, _AXIS, _QUIET = "#e3e6e9", "#69727a", "#444c53"
-_TINTS = ("#fbeccb", "#d9edf9", "#e4e4e4")
+_GRID, _AXIS, _QUIET = "#d9dde1", "#69727a", "#444c53"
+_TINTS = ("#e2ecf4", "#fbeccb", "#dedede")
 
 
 class Box(NamedTuple):
@@ -123,7 +123,8 @@ def _scale(axis: Axis, low: float, high: float, rounded: bool) -> _Scale:
     low, high = (min(low, 0), max(high, 0)) if axis.from_zero else (low, high)
     if high - low <= max(reach * 1e-6, 1e-30):
         low, high = (low - reach / 20, high + reach / 20) if reach > 1e-30 else (0, size)
-    rough = (high - low) / size / 6
+    high += (high - low) / 100 if rounded and high != 100 else 0  # a level line stays clear of the top
+    rough = max((high - low) / size / 6, axis.least_step)
     exponent = math.floor(math.log10(rough))
     step = next(step for factor in (1, 2, 5, 10) if (step := factor * 10.0**exponent) >= rough * 0.999)
     first, last = low / size / step + 1e-6, high / size / step - 1e-6

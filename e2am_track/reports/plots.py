@@ -40,8 +40,9 @@ def _paint(chart: Chart, zoom: int) -> Image.Image:
     image = Image.new("RGB", (WIDTH * zoom, HEIGHT * zoom), "white")
     for shape in lay_out(chart):
         if isinstance(shape, Box):
-            left, top, right, bottom = (round(edge * zoom) for edge in shape[:4])
-            image.paste(shape.colour, (left, top, max(right, left + 1), max(bottom, top + 1)))
+            left, top = round(shape.left * zoom), round(shape.top * zoom)
+            width, height = round((shape.right - shape.left) * zoom), round((shape.bottom - shape.top) * zoom)
+            image.paste(shape.colour, (left, top, left + max(width, 1), top + max(height, 1)))
         elif isinstance(shape, Label):
             _write(image, shape, zoom)
         else:
