@@ -2,22 +2,36 @@
 
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
 
 from e2am_track.patches import Patches
-from e2am_track.profiler.tally import Tally
+from e2am_track.profiler.tally import Demand, Tally
+
+Current = Callable[[], Tally | None]
 
 
-def install(patches: Patches, current: Callable[[], Tally | None]) -> None:
+def install(patches: Patches, current: Current) -> None:
     """Credit work to `current()`, which answers for the calling thread, until `patches` is undone."""
-    patches.after_import("torch", lambda torch: _count_steps(torch, patches, current))
 
+    def count_steps(torch: ModuleType) -> None:
+        from e2am_track.profiler import steps
 
-def _count_steps(torch: ModuleType, patches: Patches, current: Callable[[], Tally | None]) -> None:
-    from torch.optim.optimizer import register_optimizer_step_post_hook
+        steps.install(patches, current)
 
-    def after_step(optimizer: Any, args: Any, kwargs: Any) -> None:
-        if (tally := current()) is not None:
-            tally.step()
+    def count_flops(torch: ModuleType) -> None:
+        from e2am_track.profiler import backward, passes
 
-    patches.on_undo(register_optimizer_step_post_hook(after_step).remove)
+        passes.install(patches, current)
+        backward.install(patches, current)
+
+    def arm() -> None:
+        Demand.arm = None
+        patches.after_import("torch", count_flops)
+
+    def forget() -> None:
+        Demand.flops, Demand.arm = False, None
+
+    patches.on_undo(forget)
+    patches.after_import("torch", count_steps)
+    Demand.arm = arm
+    if Demand.flops or ((tally := current()) is not None and tally.count_flops):
+        arm()

@@ -1,10 +1,42 @@
 """One run's counts. The training thread adds to them; the sampler thread reads them."""
 
+import sys
 import time
+from _thread import RLock
 from collections.abc import Callable
+from operator import add
 from typing import Any
 
-from e2am_track.records.document import Scalar
+from e2am_track.records.document import FLOP_PARTS, Scalar
+from e2am_track.safety import guarded
+
+Cost = tuple[int, ...]  # one figure for each of COST_NAMES
+COST_NAMES = tuple(f"{part}_{unit}" for part in FLOP_PARTS for unit in ("flops", "bops"))
+FORWARD, BACKWARD, LOSS_FORWARD, LOSS_BACKWARD, OPTIMIZER = range(0, len(COST_NAMES), 2)
+NOTHING: Cost = (0,) * len(COST_NAMES)
+Doubt = tuple[str, str]  # a label and its reason
+_LABELS = ("counted", "extrapolated", "estimated", "partial")  # from best to worst
+
+
+def cost_of(part: int, flops: int, bops: int) -> Cost:
+    return (*NOTHING[:part], flops, bops, *NOTHING[part + 2 :])
+
+
+def plus(first: Cost, second: Cost) -> Cost:
+    return tuple(map(add, first, second))
+
+
+def flop_totals(cost: Cost) -> dict[str, int]:
+    """The parts in which work was seen, and their sums."""
+    parts = {name: amount for name, amount in zip(COST_NAMES, cost, strict=True) if amount}
+    return parts | {"flops": sum(cost[::2]), "bops": sum(cost[1::2])} if parts else {}
+
+
+class Demand:
+    """Keeps the hooks that count FLOPs out of the process until some run asks for FLOPs."""
+
+    flops = False
+    arm: Callable[[], None] | None = None
 
 
 class Tally:
@@ -16,31 +48,113 @@ class Tally:
         self.steps = 0
         self.last_step_at = 0.0  # on the monotonic clock
         self.on_step: Callable[[], None] | None = None  # may raise, to stop a plain loop at its budget
+        self.has_trained = False
+        self.subject: Any = None  # a subject.Subject, once torch has done something in this run
+        # Only writers lock. They replace tuples and set single keys, so a reader needs none.
+        self._lock = RLock()
+        self._cost = NOTHING
+        self._trained = (0, 0)  # samples and tokens
+        self._inferred = (0, 0)
+        self._inferred_by: object = None
         self._declared: dict[str, int] = {}
+        self._late: list[tuple[Callable[[], int | None], Callable[[int], None]]] = []
+        self._doubts: dict[Doubt, None] = {}
+        self._facts: dict[str, Scalar] = {}
+        if count_flops:
+            Demand.flops = True
+            if Demand.arm is not None:
+                Demand.arm()
+
+    def chain(self) -> "list[Tally]":
+        return [self] if self.parent is None else [self, *self.parent.chain()]
 
     def step(self) -> None:
         """Note one optimizer step."""
-        now, tally = time.monotonic(), self
-        while tally is not None:
+        now, chain = time.monotonic(), self.chain()
+        for tally in chain:
             tally.steps += 1
             tally.last_step_at = now
-            tally = tally.parent  # type: ignore[assignment]
-        tally = self
-        while tally is not None:
+        for tally in chain:
             if tally.on_step is not None:
                 tally.on_step()
-            tally = tally.parent  # type: ignore[assignment]
 
     def count(self, samples: int = 0, tokens: int = 0) -> None:
         """Add samples and tokens that the caller counted. They replace those seen at the model's input."""
-        for name, amount in (("samples", samples), ("tokens", tokens)):
-            if amount:
-                self._declared[name] = self._declared.get(name, 0) + amount
+        self.declare("samples", samples)
+        self.declare("tokens", tokens)
+
+    def declare(self, name: str, amount: int) -> None:
+        for tally in self.chain() if amount else ():
+            with tally._lock:
+                tally._declared[name] = tally._declared.get(name, 0) + int(amount)
+
+    def add(self, cost: Cost) -> None:
+        if self.count_flops:
+            with self._lock:
+                self._cost = tuple(map(add, self._cost, cost))
         if self.parent is not None:
-            self.parent.count(samples, tokens)
+            self.parent.add(cost)
+
+    def add_trained(self, samples: int, tokens: int) -> None:
+        if self.count_flops:
+            with self._lock:
+                self._trained = (self._trained[0] + samples, self._trained[1] + tokens)
+                self.has_trained = True
+        if self.parent is not None:
+            self.parent.add_trained(samples, tokens)
+
+    def add_inferred(self, model: object, samples: int, tokens: int) -> None:
+        """Only the first model counts, because the others may be later stages for the same samples."""
+        with self._lock:
+            if self.count_flops and self._inferred_by in (None, model):
+                self._inferred_by, self._inferred = model, (self._inferred[0] + samples, self._inferred[1] + tokens)
+        if self.parent is not None:
+            self.parent.add_inferred(model, samples, tokens)
+
+    def later(self, read: Callable[[], int | None], use: Callable[[int], None]) -> None:
+        """Pass on a number that a device is still working out, once `read` gives it."""
+        self._late.append((read, use))
+        self._settle()
+
+    def _settle(self) -> None:
+        if self._late and self._lock.acquire(blocking=False):
+            try:
+                while self._late and (value := self._late[0][0]()) is not None:
+                    self._late.pop(0)[1](value)
+            finally:
+                self._lock.release()
+
+    def doubt(self, doubt: Doubt) -> None:
+        """Note why the FLOPs are less than counted."""
+        for tally in self.chain():
+            if tally.count_flops:
+                tally._doubts[doubt] = None
+
+    def describe(self, **facts: Scalar) -> None:
+        for tally in self.chain():
+            tally._facts.update(facts)
 
     def watch(self, model: Any = None, optimizer: Any = None, loss_fn: Any = None) -> None:
         """Name what is being trained, rather than have it found."""
+        with guarded("inspecting the model"):
+            if "torch" in sys.modules and isinstance(model, sys.modules["torch"].nn.Module):
+                from e2am_track.profiler.subject import subjects
+
+                for subject in subjects(self):
+                    subject.watch(model)
+            elif model is not None:
+                self._watch_estimator(model)
+            if optimizer is not None:
+                from e2am_track.profiler.optimizers import optimizer_facts
+
+                self.describe(**optimizer_facts(optimizer))
+            if loss_fn is not None:
+                from e2am_track.profiler.subject import watch_loss
+
+                watch_loss(self, loss_fn)
+
+    def _watch_estimator(self, estimator: Any) -> None:
+        self.describe(model=type(estimator).__name__)
 
     def wrap_tokenizer(self, tokenizer: Any) -> Any:
         """A stand-in for the tokenizer that counts its work as `preprocessing_ops`."""
@@ -48,8 +162,28 @@ class Tally:
 
     def totals(self) -> dict[str, int]:
         """The known ones of `records.document.COUNTS`, so far. Safe on any thread."""
-        return ({"steps": self.steps} if self.steps else {}) | self._declared
+        self._settle()
+        samples, tokens = self._trained if self.has_trained or self.steps else self._inferred
+        seen = {"steps": self.steps, "samples": samples, "tokens": tokens}
+        flops = {} if self._unknown() else flop_totals(self._cost)
+        return {name: amount for name, amount in seen.items() if amount} | flops | self._declared
 
     def details(self) -> dict[str, Scalar]:
         """What is being trained and how the counts were obtained. Safe on any thread."""
-        return {}
+        details, doubts = self._facts.copy(), list(self._doubts)
+        if not self.count_flops:
+            return details | {"flops_reason": "counting FLOPs was turned off"}
+        label = max((label for label, _ in doubts), key=_LABELS.index, default="counted")
+        if reasons := [reason for its_label, reason in doubts if its_label == label]:
+            details["flops_reason"] = "; ".join(reasons[:3])
+        if not self._unknown():
+            details["flops_label"] = label
+        elif self.steps and not reasons:
+            details["flops_reason"] = "no matrix product or convolution of a model was seen"
+        return details
+
+    def _unknown(self) -> bool:
+        """Without the model's own work, a total of the rest would mislead."""
+        if self._cost[FORWARD]:
+            return False
+        return not (self._cost[BACKWARD] and any(label == "estimated" for label, _ in list(self._doubts)))
