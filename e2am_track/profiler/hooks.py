@@ -23,15 +23,16 @@ def install(patches: Patches, current: Current) -> None:
         passes.install(patches, current)
         backward.install(patches, current)
 
-    def arm() -> None:
-        Demand.arm = None
-        patches.after_import("torch", count_flops)
+    def count_estimators() -> None:
+        from e2am_track.profiler import estimators
 
-    def forget() -> None:
-        Demand.flops, Demand.arm = False, None
+        estimators.install(patches, current)
 
-    patches.on_undo(forget)
+    patches.on_undo(Demand.wanted.clear)
+    patches.on_undo(Demand.unmet.clear)
     patches.after_import("torch", count_steps)
-    Demand.arm = arm
-    if Demand.flops or ((tally := current()) is not None and tally.count_flops):
-        arm()
+    Demand.unmet.update(flops=lambda: patches.after_import("torch", count_flops), estimators=count_estimators)
+    if (tally := current()) is not None and tally.count_flops:
+        Demand.wanted.add("flops")
+    for hooks in list(Demand.wanted):
+        Demand.ask(hooks)

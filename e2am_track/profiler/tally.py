@@ -5,7 +5,7 @@ import time
 from _thread import RLock
 from collections.abc import Callable
 from operator import add
-from typing import Any
+from typing import Any, ClassVar
 
 from e2am_track.records.document import FLOP_PARTS, Scalar
 from e2am_track.safety import guarded
@@ -33,10 +33,16 @@ def flop_totals(cost: Cost) -> dict[str, int]:
 
 
 class Demand:
-    """Keeps the hooks that count FLOPs out of the process until some run asks for FLOPs."""
+    """Keeps the hooks for "flops" and for "estimators" out of the process until some run asks for them."""
 
-    flops = False
-    arm: Callable[[], None] | None = None
+    wanted: ClassVar[set[str]] = set()
+    unmet: ClassVar[dict[str, Callable[[], None]]] = {}  # what puts each in place; filled by `hooks.install`
+
+    @classmethod
+    def ask(cls, hooks: str) -> None:
+        cls.wanted.add(hooks)
+        if (arm := cls.unmet.pop(hooks, None)) is not None:
+            arm()
 
 
 class Tally:
@@ -49,6 +55,7 @@ class Tally:
         self.last_step_at = 0.0  # on the monotonic clock
         self.on_step: Callable[[], None] | None = None  # may raise, to stop a plain loop at its budget
         self.has_trained = False
+        self.estimator: Any = None  # the scikit-learn estimator that is watched
         self.subject: Any = None  # a subject.Subject, once torch has done something in this run
         # Only writers lock. They replace tuples and set single keys, so a reader needs none.
         self._lock = RLock()
@@ -61,9 +68,7 @@ class Tally:
         self._doubts: dict[Doubt, None] = {}
         self._facts: dict[str, Scalar] = {}
         if count_flops:
-            Demand.flops = True
-            if Demand.arm is not None:
-                Demand.arm()
+            Demand.ask("flops")
 
     def chain(self) -> "list[Tally]":
         return [self] if self.parent is None else [self, *self.parent.chain()]
@@ -88,27 +93,27 @@ class Tally:
             with tally._lock:
                 tally._declared[name] = tally._declared.get(name, 0) + int(amount)
 
-    def add(self, cost: Cost) -> None:
+    def add(self, cost: Cost, alone: bool = False) -> None:
+        """`alone`, here and below, leaves out the enclosing runs."""
         if self.count_flops:
             with self._lock:
                 self._cost = tuple(map(add, self._cost, cost))
-        if self.parent is not None:
+        if self.parent is not None and not alone:
             self.parent.add(cost)
 
-    def add_trained(self, samples: int, tokens: int) -> None:
-        if self.count_flops:
-            with self._lock:
-                self._trained = (self._trained[0] + samples, self._trained[1] + tokens)
-                self.has_trained = True
-        if self.parent is not None:
+    def add_trained(self, samples: int, tokens: int, alone: bool = False) -> None:
+        with self._lock:
+            self._trained = (self._trained[0] + samples, self._trained[1] + tokens)
+            self.has_trained = True
+        if self.parent is not None and not alone:
             self.parent.add_trained(samples, tokens)
 
-    def add_inferred(self, model: object, samples: int, tokens: int) -> None:
+    def add_inferred(self, model: object, samples: int, tokens: int, alone: bool = False) -> None:
         """Only the first model counts, because the others may be later stages for the same samples."""
         with self._lock:
-            if self.count_flops and self._inferred_by in (None, model):
+            if self._inferred_by in (None, model):
                 self._inferred_by, self._inferred = model, (self._inferred[0] + samples, self._inferred[1] + tokens)
-        if self.parent is not None:
+        if self.parent is not None and not alone:
             self.parent.add_inferred(model, samples, tokens)
 
     def later(self, read: Callable[[], int | None], use: Callable[[int], None]) -> None:
@@ -143,7 +148,9 @@ class Tally:
                 for subject in subjects(self):
                     subject.watch(model)
             elif model is not None:
-                self._watch_estimator(model)
+                self.estimator = model
+                self.describe(model=type(model).__name__)
+                Demand.ask("estimators")
             if optimizer is not None:
                 from e2am_track.profiler.optimizers import optimizer_facts
 
@@ -153,18 +160,24 @@ class Tally:
 
                 watch_loss(self, loss_fn)
 
-    def _watch_estimator(self, estimator: Any) -> None:
-        self.describe(model=type(estimator).__name__)
+    def count_estimator(self, estimator: Any, method: str, X: Any) -> None:
+        """Add the work of a scikit-learn call that has just returned. An intercepted call counts only once."""
+        with guarded("counting an estimator's work"):
+            from e2am_track.profiler.estimators import count_call
+
+            count_call(self, estimator, method, X)
 
     def wrap_tokenizer(self, tokenizer: Any) -> Any:
         """A stand-in for the tokenizer that counts its work as `preprocessing_ops`."""
-        return tokenizer
+        from e2am_track.profiler.tokenizer import CountingTokenizer
+
+        return CountingTokenizer(tokenizer, lambda operations: self.declare("preprocessing_ops", operations))
 
     def totals(self) -> dict[str, int]:
         """The known ones of `records.document.COUNTS`, so far. Safe on any thread."""
         self._settle()
         samples, tokens = self._trained if self.has_trained or self.steps else self._inferred
-        seen = {"steps": self.steps, "samples": samples, "tokens": tokens}
+        seen = {"steps": self.steps} | ({"samples": samples, "tokens": tokens} if self.count_flops else {})
         flops = {} if self._unknown() else flop_totals(self._cost)
         return {name: amount for name, amount in seen.items() if amount} | flops | self._declared
 
