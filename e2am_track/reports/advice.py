@@ -162,7 +162,7 @@ def _training_speed(document: RunDocument, energy_j: float) -> Iterator[Suggesti
             training_wh,
             UNTESTED,
         )
-    if _is_plain(document, "compiled") and summary.duration_s >= _COMPILE_PAYS_AFTER_S:
+    if compute.get("compiled") is False and summary.duration_s >= _COMPILE_PAYS_AFTER_S:
         yield Suggestion(
             "compile",
             "Compile the model",
@@ -184,7 +184,7 @@ def _memory(document: RunDocument, energy_j: float) -> Iterator[Suggestion]:
         change = "Double the batch size and retune the learning rate. This alters the optimisation."
         evidence += f" with batches of {batch_size}."
         yield Suggestion("batch_size", "Use larger batches", evidence, change, energy_wh, UNTESTED)
-    elif used > 0.9 and _is_plain(document, "checkpointing"):
+    elif used > 0.9 and document.compute.get("checkpointing") is False:
         change = (
             "Wrap the largest blocks in `torch.utils.checkpoint.checkpoint` and raise the batch size. "
             "It repeats forward work, so it pays only if the larger batch runs much more efficiently."
@@ -195,7 +195,8 @@ def _memory(document: RunDocument, energy_j: float) -> Iterator[Suggestion]:
 
 def _inference(document: RunDocument, energy_j: float) -> Iterator[Suggestion]:
     summary = document.summary
-    if summary.forward_flops and not (summary.backward_flops or summary.steps or document.compute.get("quantised")):
+    trains = summary.backward_flops or summary.steps
+    if summary.forward_flops and not trains and document.compute.get("quantised") is False:
         yield Suggestion(
             "quantisation",
             "Quantise the model for inference",
@@ -209,8 +210,3 @@ def _inference(document: RunDocument, energy_j: float) -> Iterator[Suggestion]:
 def _on_gpu(document: RunDocument) -> bool:
     device = document.compute.get("device")
     return str(device).startswith("cuda") if device else bool(document.summary.gpu_energy_j)
-
-
-def _is_plain(document: RunDocument, feature: str) -> bool:
-    """Whether a model was seen, and does without this feature."""
-    return "model" in document.compute and not document.compute.get(feature)

@@ -6,6 +6,7 @@ from e2am_track.reports.charts import Chart
 from e2am_track.reports.content import Code, Part, Table, report_of
 from e2am_track.reports.drawing import DOT_RADIUS, HEIGHT, WIDTH, Box, Dots, Shape, Stroke, lay_out
 from e2am_track.reports.markup import Html, tag, whole_page
+from e2am_track.reports.terminal import clip
 from e2am_track.text import printable
 
 
@@ -21,7 +22,7 @@ def render_page(document: RunDocument) -> str:
         tag("div", tiles, class_="tiles"),
         (tag("p", caution, class_="caution") for caution in report.cautions),
         (tag("section", tag("h2", title), map(_part, parts)) for title, parts in report.sections.items()),
-        tag("footer", f"e2am-track · run {printable(document.summary.run_id)}"),
+        tag("footer", f"e2am-track · run {clip(document.summary.run_id, 80)}"),
     )
     return whole_page(f"{report.title} · energy report", body)
 

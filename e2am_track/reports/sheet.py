@@ -17,7 +17,7 @@ LEADERBOARD = "leaderboard.csv"
 _LEADING = ("project", "run_name", "status", "quality_metric", "quality_value", "quality", "energy_j", "partial")
 _FIELDS = (*_LEADING, *(name for name in Summary.__dataclass_fields__ if name not in _LEADING))
 COLUMNS = ("pareto", *_FIELDS, "url", "source")
-_ON, _OFF = "yes,", "no,"
+_ON, _OFF = b"yes,", b"no,"
 
 Point = tuple[tuple[str, str], float | None, float | None]
 
@@ -57,67 +57,65 @@ def refresh(output_dir: Path, run_dir: Path) -> None:
     There is no lock, which network file systems may not honour. Each writer looks again after it has written, so
     whichever writes last also adds the runs of those that it overwrote.
     """
-    header = csv_text([COLUMNS])
-    lines: list[str] = []
-    with suppress(OSError, ValueError):
-        first, *rest = (output_dir / LEADERBOARD).read_text(encoding="utf-8").split("\n")
-        lines = rest[:-1] if f"{first}\n" == header else []
-    own = f"{run_dir.parent.name}/{run_dir.name}"
-    listed = {_source(line) for line in lines}
-    current = {_source(line) for line in lines if ",running," not in line} - {own}
-    written = None
-    while (finished := _finished(output_dir, listed)) != written:
+    own, written = os.fsencode(f"{run_dir.parent.name}/{run_dir.name}"), None
+    header = csv_text([COLUMNS]).encode().rstrip()
+    # Rows stay bytes, unparsed: at 10,000 runs the file is 8 MB. The last cell of each is its run's folder.
+    listed: dict[bytes, bytes] = {}
+    with suppress(OSError):
+        first, *rest = (output_dir / LEADERBOARD).read_bytes().split(b"\n")
+        listed = {line[line.rfind(b",") + 1 :]: line for line in rest[:-1]} if first == header else {}
+    # The row of a run that was still going leaves, until the run has finished.
+    current = {folder for folder, line in listed.items() if b",running," not in line} - {own}
+    while (finished := _finished(output_dir, current)) != written:
+        kept, wanted = dict(listed), current & finished
+        gone = [kept.pop(folder) for folder in listed.keys() - wanted]
+        front_intact = not any(line.startswith(_ON) for line in gone)
         try:
-            lines = _updated(lines, current & finished, _read_lines(output_dir, finished - current))
+            lines = _merged([*kept.values()], _read_lines(output_dir, finished - wanted), front_intact)
         except (ValueError, csv.Error):  # someone has edited the file
-            lines = _updated([], set(), _read_lines(output_dir, finished))
-        write_file(output_dir / LEADERBOARD, header + "\n".join([*lines, ""]))
-        listed = current = written = finished
+            lines = _merged([], _read_lines(output_dir, finished), front_intact)
+        write_file(output_dir / LEADERBOARD, b"\n".join([header, *lines, b""]))
+        written = finished
 
 
-def _finished(output_dir: Path, listed: set[str]) -> set[str]:
+def _finished(output_dir: Path, known: set[bytes]) -> set[bytes]:
     """As project/run. Listing is cheap and asking after a file is not, so only new folders are asked."""
-    found: set[str] = set()
-    for project in os.listdir(output_dir):
+    root, found = os.fsencode(output_dir), set()
+    for project in os.listdir(root):
         with suppress(OSError):
-            found.update([f"{project}/{name}" for name in os.listdir(output_dir / project)])
-    return found - {name for name in found - listed if not os.path.exists(output_dir / name / METRICS)}
+            found.update(map((project + b"/").__add__, os.listdir(os.path.join(root, project))))
+    found -= {name for name in found - known if not os.path.exists(os.path.join(root, name, METRICS.encode()))}
+    return found
 
 
-def _read_lines(output_dir: Path, folders: set[str]) -> list[str]:
+def _read_lines(output_dir: Path, folders: set[bytes]) -> list[bytes]:
+    """Marked as on the front, until `_merged` finds otherwise."""
     rows = []
-    for folder in sorted(folders):
+    for folder in map(os.fsdecode, sorted(folders)):
         with suppress(ValueError, OSError):  # `e2am leaderboard` names an unreadable run; a training run stays quiet
-            rows.append(cells_of(read_summary(output_dir / folder), False, None, folder))
-    return csv_text(rows).split("\n")[:-1]
+            rows.append(cells_of(read_summary(output_dir / folder), True, None, folder))
+    return csv_text(rows).encode().split(b"\n")[:-1]
 
 
-def _updated(lines: list[str], keep: set[str], new: list[str]) -> list[str]:
+def _merged(lines: list[bytes], new: list[bytes], front_intact: bool) -> list[bytes]:
     """Only the front and the new rows can be on the new front, unless a row has left it."""
-    kept = [line for line in lines if _source(line) in keep]
-    intact = sum(line.startswith(_ON) for line in kept) == sum(line.startswith(_ON) for line in lines)
-    if len(new) > len(kept) / 20:
-        kept = sorted(kept + new, key=_line_standing)
+    if len(new) > len(lines) / 20:
+        lines = sorted(lines + new, key=_line_standing)
     else:
         for line in new:
-            insort(kept, line, key=_line_standing)
-    added = {id(line) for line in new}  # hashing the lines themselves would read all of them
-    rivals = [at for at, line in enumerate(kept) if not intact or line.startswith(_ON) or id(line) in added]
-    front = pareto_front([_line_point(kept[at]) for at in rivals])
+            insort(lines, line, key=_line_standing)
+    rivals = [at for at, line in enumerate(lines) if not front_intact or line.startswith(_ON)]
+    front = pareto_front([_line_point(lines[at]) for at in rivals])
     for index, at in enumerate(rivals):
-        kept[at] = (_ON if index in front else _OFF) + kept[at].partition(",")[2]
-    return kept
+        lines[at] = (_ON if index in front else _OFF) + lines[at].partition(b",")[2]
+    return lines
 
 
-def _source(line: str) -> str:
-    return line[line.rfind(",") + 1 :]
-
-
-def _line_point(line: str) -> Point:
-    _, project, _, _, metric, *figures, partial = next(csv.reader([line]))[: 1 + len(_LEADING)]
+def _line_point(line: bytes) -> Point:
+    _, project, _, _, metric, *figures, partial = next(csv.reader([line.decode()]))[: 1 + len(_LEADING)]
     value, quality, energy_j = (float(cell) if cell else None for cell in figures)
     return (project, metric), None if partial.lower() == "true" else energy_j, merit(metric, quality, value)
 
 
-def _line_standing(line: str) -> tuple[object, ...]:
+def _line_standing(line: bytes) -> tuple[object, ...]:
     return standing(_line_point(line))

@@ -36,7 +36,7 @@ def training_records(name="resnet50", *, epochs=20, watts=250.0, ceiling=0.93, b
         "settings": {"interval_s": 1.0, "epochs": epochs},
         "system": {"python": "3.11.7", "gpu": DEVICES[0][1], "gpu_memory_total_bytes": 40e9},
         "compute": {"model": "ResNet", "device": "cuda:0", "precision": "fp32", "batch_size": 128}
-        | {"flops_label": "counted", "parameters": 25_557_032},
+        | {"flops_label": "counted", "parameters": 25_557_032, "compiled": False, "checkpointing": False},
     }
     devices = [{"id": k, "kind": k, "name": n, "node": "host", "method": m, "scope": s} for k, n, m, s in DEVICES]
     yield {"type": "devices", "devices": devices}
