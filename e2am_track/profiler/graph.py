@@ -70,6 +70,7 @@ class Graph:
     def __init__(self, outputs: Sequence[Any], spans: Sequence[tuple[int, int]], forgotten: int = 0) -> None:
         self.cost = list(NOTHING)
         self.reached: set[int] = set()  # positions in `spans`
+        self.leaves: list[torch.Tensor] = []
         self.doubts: set[Doubt] = set()
         self.loss: str | None = None
         self.checkpointing = False
@@ -83,9 +84,12 @@ class Graph:
         in_loss, in_model = list(outputs), []
         while in_loss or in_model:
             is_loss = bool(in_loss)
-            if (node := (in_loss or in_model).pop()) in seen or hasattr(node, "variable"):
+            if (node := (in_loss or in_model).pop()) in seen:
                 continue
             seen.add(node)
+            if hasattr(node, "variable"):
+                self.leaves.append(node.variable)
+                continue
             number, operator, children = node._sequence_nr(), _operator(node.name()), _children(node)
             span = bisect_right(starts, number) - 1
             if span >= 0 and number < spans[span][1]:

@@ -58,24 +58,26 @@ class Update:
 
     def __init__(self, optimizer: Any) -> None:
         self.known_to: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._algorithm = _algorithm(optimizer)
         self._idle: list[bool] | None = None
         self._cost: Cost | None = None
 
     def cost(self, optimizer: Any) -> Cost | None:
         idle = [weight.grad is None for group in optimizer.param_groups for weight in group["params"]]
-        if idle != self._idle and self._algorithm is not None:
-            self._idle, self._cost = idle, _step_cost(self._algorithm, optimizer.param_groups)
+        if idle != self._idle:
+            self._idle, self._cost = idle, update_cost(optimizer, lambda weight: weight.grad)
         return self._cost
 
 
-def _step_cost(algorithm: str, groups: list[Group]) -> Cost:
+def update_cost(optimizer: Any, gradient_of: Callable[[Any], Any]) -> Cost | None:
+    """None for an optimizer whose algorithm is unknown."""
+    if (algorithm := _algorithm(optimizer)) is None:
+        return None
     flops = bops = 0
-    for group in groups:
+    for group in optimizer.param_groups:
         decoupled = algorithm in ("adamw", "lion", "muon", "adafactor") or group.get("decoupled_weight_decay")
         per_weight = _PER_WEIGHT[algorithm](group) + ((1 if decoupled else 2) if group.get("weight_decay") else 0)
         for weight in group["params"]:
-            if (gradient := weight.grad) is None:
+            if (gradient := gradient_of(weight)) is None:
                 continue
             held = gradient._values() if gradient.is_sparse else getattr(gradient, "_local_tensor", gradient)
             flops += per_weight * held.numel()

@@ -10,6 +10,7 @@ import threading
 import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from operator import attrgetter
 from typing import Any
@@ -18,11 +19,12 @@ import torch
 from torch import nn
 from torch._C import _current_graph_task_id
 from torch._C._autograd import _get_sequence_nr
-from torch._C._dynamo.eval_frame import get_eval_frame_callback
+from torch._C._dynamo.eval_frame import set_eval_frame
 from torch.compiler import is_dynamo_compiling
 from torch.nn.modules import module as module_hooks
 
 from e2am_track.patches import Patches
+from e2am_track.profiler import compiled
 from e2am_track.profiler.fit import Sizes
 from e2am_track.profiler.hooks import Current
 from e2am_track.profiler.inputs import batch_of, describe
@@ -32,12 +34,14 @@ from e2am_track.profiler.roots import Kind, Root, is_real_work
 from e2am_track.profiler.subject import precision_facts, subjects
 from e2am_track.profiler.tally import BACKWARD, FORWARD, NOTHING, Cost, Doubt, Tally
 from e2am_track.profiler.uncompiled import see_through, uncompiled
+from e2am_track.records.document import Scalar
 from e2am_track.safety import guarded
 
 _SLOT = "_compiled_call_impl"
 _MODULE_CALL = nn.Module._wrapped_call_impl.__code__
 _MAX_KINDS, _MAX_PENDING = 256, 4096
 _LOOSE = ("partial", "part of the model runs outside any module's call, which is seen only in training")
+_UNOBSERVED = nullcontext()
 _requires_grad = attrgetter("requires_grad")
 _counting = guarded("counting a forward pass")
 
@@ -114,6 +118,7 @@ def install(patches: Patches, current: Current) -> None:
     patches.on_undo(module_hooks.register_module_parameter_registration_hook(passes.note_change).remove)
     patches.on_undo(restore)
     setattr(nn.Module, _SLOT, Slot())
+    compiled.install(patches, passes.call, lambda: thread.busy)
 
 
 class _Passes:
@@ -129,27 +134,31 @@ class _Passes:
 
     @see_through
     def call(self, module: Any, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        # Inside a compiled function only the modules that failed to compile come this way, so none is counted.
-        if get_eval_frame_callback() or (tally := self.current()) is None or not tally.count_flops:
-            return run(*args, **kwargs)
-        this = None
-        with _counting:
-            this = self._begin(tally, module, args, kwargs)
-        if this is None:
-            return run(*args, **kwargs)
-        seen = _Seen() if this.answer is None else None
+        compiler = set_eval_frame(None)  # inside a compiled function, it would take our own code for the user's
         try:
-            thread.busy = True
-            if seen is None:
-                result = run(*args, **kwargs)
-            else:
-                with seen.observer:
-                    result = run(*args, **kwargs)
+            this = None
+            if (tally := self.current()) is not None and tally.count_flops:
+                with _counting:
+                    this = self._begin(tally, module, args, kwargs)
+            if tally is None or this is None:
+                set_eval_frame(compiler)
+                return run(*args, **kwargs)
+            seen = Seen() if this.answer is None else None
+            try:
+                thread.busy = True
+                with _UNOBSERVED if seen is None else seen.observer:
+                    try:
+                        set_eval_frame(compiler)
+                        result = run(*args, **kwargs)
+                    finally:
+                        set_eval_frame(None)
+            finally:
+                thread.busy = False
+            with _counting:
+                self._end(tally, module, this, seen)
+            return result
         finally:
-            thread.busy = False
-        with _counting:
-            self._end(tally, module, this, seen)
-        return result
+            set_eval_frame(compiler)
 
     def _root(self, module: Any) -> Root:
         key, roots = id(module), self._roots
@@ -200,7 +209,7 @@ class _Passes:
         this.start = _get_sequence_nr()
         return this
 
-    def _end(self, tally: Tally, module: Any, this: Pass, seen: "_Seen | None") -> None:
+    def _end(self, tally: Tally, module: Any, this: Pass, seen: "Seen | None") -> None:
         this.end = _get_sequence_nr()
         kind, nodes = this.kind, this.end - this.start
         if seen is not None:
@@ -254,27 +263,31 @@ def note_coverage(tally: Tally, infers: bool = False, loose: bool = False) -> No
             each.doubt(_LOOSE)
 
 
-class _Seen:
+class Seen:
     """The operators of one pass."""
 
     def __init__(self) -> None:
-        self.observer = Observer(self._credit)
-        self._cost = list(NOTHING)
+        self.observer = Observer(self.credit)
+        self.cost = list(NOTHING)
         self._by_type: Counter[tuple[torch.device, torch.dtype]] = Counter()
 
-    def _credit(self, name: str, args: Sequence[Any], flops: int, bits: int) -> None:
+    def credit(self, name: str, args: Sequence[Any], flops: int, bits: int) -> None:
         part = FORWARD if _current_graph_task_id() == -1 else BACKWARD
-        self._cost[part] += flops
-        self._cost[part + 1] += flops * bits
+        self.cost[part] += flops
+        self.cost[part + 1] += flops * bits
         self._by_type[args[0].device, args[0].dtype] += flops
 
+    def precision(self, root: Root) -> dict[str, Scalar]:
+        if not self._by_type:
+            return {}
+        device, dtype = self._by_type.most_common(1)[0][0]
+        autocast = torch.is_autocast_enabled(device.type) or all(each.dtype != dtype for each in root.weights)
+        return precision_facts(device, dtype, autocast and dtype in (torch.float16, torch.bfloat16))
+
     def teach(self, this: Pass) -> tuple[Cost, Doubt | None]:
-        kind, root, cost = this.kind, this.root, tuple(self._cost)
+        kind, root, cost = this.kind, this.root, tuple(self.cost)
         kind.doubts = tuple({*kind.doubts, *root.doubts, *self.observer.doubts})
-        if self._by_type and not kind.facts:
-            device, dtype = self._by_type.most_common(1)[0][0]
-            autocast = torch.is_autocast_enabled(device.type) or all(each.dtype != dtype for each in root.weights)
-            kind.facts = precision_facts(device, dtype, autocast and dtype in (torch.float16, torch.bfloat16))
+        kind.facts = kind.facts or self.precision(root)
         kind.wary |= self.observer.value_dependent
         # A compiled model may replay a CUDA graph, in which a recount would see nothing.
         return cost, kind.learn(this.sizes, cost, kind.wary, settled=root.compiled)

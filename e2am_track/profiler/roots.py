@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from e2am_track.profiler.compiled import CompiledGraph
 from e2am_track.profiler.meter import Meter
 from e2am_track.profiler.subject import is_compiled, is_quantised, unwrap, watched_losses, watched_models
 from e2am_track.profiler.tally import Doubt
@@ -46,13 +47,13 @@ class Root:
         """Look again, because a layer or weight was added or replaced somewhere in the process."""
         modules = list(module.modules())
         self.generation = generation
-        self.weights = list(module.parameters())
+        self.weights = [weight for _, weight in module.named_parameters()]
         self.lazy = any(map(nn.parameter.is_lazy, self.weights))
         layout = [*map(type, modules), *(() if self.lazy else (weight.shape for weight in self.weights))]
         if layout != self._layout:
             self._layout, self.kinds = layout, {}
         inner = unwrap(module)
-        has_weights = bool(self.weights) or any(map(is_quantised, modules))
+        has_weights = bool(self.weights) or isinstance(module, CompiledGraph) or any(map(is_quantised, modules))
         self.is_loss = inner in watched_losses or (not has_weights and bool(_LOSS.search(type(inner).__name__)))
         # A module without weights, such as a metric or an augmentation, matters only if it is differentiated.
         self.is_model = (has_weights or module in watched_models) and not self.is_loss

@@ -6,6 +6,7 @@ import weakref
 from types import FrameType
 from typing import Any
 
+import torch
 from torch.compiler import is_dynamo_compiling
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
@@ -18,6 +19,7 @@ from e2am_track.profiler.uncompiled import uncompiled
 from e2am_track.safety import guarded
 
 _FRAMES_BETWEEN_STEPS = 8  # room for a scheduler's wrapper, decorators and a helper or two
+_BUILT_IN = tuple(kind for kind in vars(torch.optim).values() if isinstance(kind, type))
 _counting = guarded("counting an optimizer step")
 
 
@@ -45,7 +47,11 @@ def install(patches: Patches, current: Current) -> None:
 
     @uncompiled
     def after_step(optimizer: Any, args: Any, kwargs: Any) -> None:
-        if is_dynamo_compiling() or (tally := current()) is None:
+        if is_dynamo_compiling():
+            if type(optimizer) in _BUILT_IN:  # their steps break the graph anyway, so this adds no compilation
+                torch._dynamo.graph_break()
+            return
+        if (tally := current()) is None:
             return
         nested = False
         with _counting:

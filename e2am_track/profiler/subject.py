@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from e2am_track.profiler.compiled import CompiledGraph
 from e2am_track.profiler.peaks import peak_flops_per_s
 from e2am_track.profiler.tally import Tally
 from e2am_track.records.document import Scalar
@@ -33,6 +34,8 @@ def unwrap(model: nn.Module) -> nn.Module:
 
 
 def is_compiled(module: nn.Module) -> bool:
+    if isinstance(module, CompiledGraph):
+        return True
     own = module.__dict__
     forward = own.get("forward") or getattr(type(module), "forward", None)
     return own.get("_compiled_call_impl") is not None or hasattr(forward, "get_compiler_config")
@@ -119,9 +122,14 @@ def subjects(tally: Tally) -> list[Subject]:
     return [each.subject for each in tally.chain()]
 
 
+def name_of(loss_fn: Any) -> str:
+    loss_fn = getattr(loss_fn, "func", loss_fn)  # a partial
+    return getattr(loss_fn, "__name__", type(loss_fn).__name__)
+
+
 def watch_loss(tally: Tally, loss_fn: Any) -> None:
     if isinstance(loss_fn, nn.Module):
         watched_losses.add(loss_fn)
-    tally.describe(loss=getattr(loss_fn, "__name__", type(loss_fn).__name__))
+    tally.describe(loss=name_of(loss_fn))
     for subject in subjects(tally):
         subject.names_loss = True
