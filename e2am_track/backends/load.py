@@ -20,7 +20,7 @@ from functools import partial
 from pathlib import Path
 
 from e2am_track.records import schema
-from e2am_track.records.document import RunDocument
+from e2am_track.records.document import RunDocument, Summary
 from e2am_track.records.folder import DOCUMENT, JOURNAL, METRICS, read_document, read_limited
 from e2am_track.records.stored import Skipped, StoredRun
 from e2am_track.reports.terminal import progress, report_skipped
@@ -104,12 +104,13 @@ def _read_run_dir(run_dir: Path, finished: bool) -> StoredRun:
 
 
 def _each_once(runs: list[StoredRun]) -> list[StoredRun]:
-    """Of a run's copies the most complete stays, and gains the others' link and parameters."""
+    """Of a run's copies the most complete stays, and gains the others' link, project and parameters."""
     best: dict[str, StoredRun] = {}
     for run in runs:
         if (other := best.get(run.summary.run_id)) is not None:
             kept, copy = sorted((other, run), key=_completeness, reverse=True)
-            run = replace(kept, url=kept.url or copy.url, params=copy.params | kept.params)
+            named = replace(kept.summary, project=copy.project) if kept.project == Summary.project else kept.summary
+            run = replace(kept, summary=named, url=kept.url or copy.url, params=copy.params | kept.params)
         best[run.summary.run_id] = run
     # A resumed tracker run holds sessions that other sources list singly. One tracker's own list has no such overlap.
     trackers = {run.source.partition(":")[0] for run in runs}

@@ -178,6 +178,7 @@ def _memory(document: RunDocument, energy_j: float) -> Iterator[Suggestion]:
     total: Any = document.system.get("gpu_memory_total_bytes")
     if not (summary.steps and summary.peak_gpu_memory_bytes and isinstance(total, int | float) and total > 0):
         return
+    total *= max(1, sum(device.kind == "gpu" for device in document.devices))  # the peak is of all cards together
     used, energy_wh = summary.peak_gpu_memory_bytes / total, energy_j / 3600
     evidence = f"GPU memory peaked at {text.percent(used)} of {text.si(total, 'B')}"
     if used < 0.4 and (batch_size := document.compute.get("batch_size")):

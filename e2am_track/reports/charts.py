@@ -13,7 +13,7 @@ from e2am_track.records.series import thin_peaks
 BLUE, VERMILION, GREEN, PURPLE, ORANGE, BLACK = "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#222222"
 PALETTE = (BLUE, VERMILION, GREEN, PURPLE, ORANGE)
 _MAX_POINTS = 600  # a line, which is more than a chart can show apart
-_MAX_PHASES, _MAX_BANDS = 3, 500
+_MAX_PHASES, _MAX_BANDS = 3, 200
 
 Points = list[tuple[float, float]]
 Units = Sequence[tuple[float, str]]  # (size, name) from the smallest; the largest that the data fills is used
@@ -105,7 +105,7 @@ def _over_time(document: RunDocument) -> Iterator[tuple[str, str, Axis, list[Lin
     yield "memory", "Memory", Axis("Memory", _BYTES), memory
 
     rates = {count: _rates(column(document, count)) for count in ("tokens", "samples", "steps")}
-    pauses = [(span.start_s, span.end_s) for span in document.spans[:_MAX_BANDS] if span.name == "validation"]
+    pauses = [(span.start_s, span.end_s) for span in document.spans if span.name == "validation"]
     if len(pauses) != sum(phase.count for phase in document.phases if phase.name == "validation"):
         pauses = []  # only the first are stored, and a chart must not change its meaning halfway
     latency = _held([(time_s, 1 / rate) for time_s, rate in _rates(column(document, "steps"), pauses)])
@@ -169,11 +169,12 @@ def _rates(totals: Points, pauses: Sequence[tuple[float, float]] = ()) -> Points
 
 
 def _bands(document: RunDocument) -> dict[str, Points]:
-    """Training is the unshaded background."""
+    """Training is the unshaded background. So is a phase entered so often that its bands would run together."""
     entries: dict[str, Points] = {}
-    for span in document.spans[:_MAX_BANDS]:
+    for span in document.spans:
         if span.name != "train":
             entries.setdefault(span.name, []).append((span.start_s, span.end_s))
     counts = {phase.name: phase.count for phase in document.phases}
-    longest = sorted(entries.items(), key=lambda item: sum(start - end for start, end in item[1]))[:_MAX_PHASES]
+    distinct = ((name, at) for name, at in entries.items() if len(at) <= _MAX_BANDS)
+    longest = sorted(distinct, key=lambda item: sum(start - end for start, end in item[1]))[:_MAX_PHASES]
     return {f"{name} (first {len(at)})" if counts.get(name, 0) > len(at) else name: at for name, at in longest}

@@ -7,6 +7,7 @@ from typing import Any
 from e2am_track import text
 from e2am_track.green.metrics import ratio
 from e2am_track.records.document import Summary
+from e2am_track.records.schema import finite
 from e2am_track.records.stored import StoredRun
 from e2am_track.reports.content import cost_text, quality_text
 from e2am_track.reports.standings import caveats, document_of
@@ -60,7 +61,7 @@ def _parameters(run: StoredRun) -> dict[str, Any]:
 
 
 def _change(base: float | None, value: float | None) -> float | None:
-    return None if base is None or value is None else ratio(value - base, abs(base))
+    return None if base is None or value is None else finite(ratio(value - base, abs(base)))
 
 
 def format_comparison(runs: Sequence[StoredRun], comparison: dict[str, Any]) -> str:

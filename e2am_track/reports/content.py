@@ -158,6 +158,9 @@ def _breakdown(document: RunDocument) -> Iterator[Table]:
             for d in document.devices
         ]
         yield table(("Device", "Energy", "Share", "Measured", "Method", "Covers"), devices, 3)
+    elif total_j is not None:  # a tracker has only the summary of an unfinished run
+        kinds = ((kind, getattr(document.summary, f"{kind.lower()}_energy_j")) for kind in ("GPU", "CPU", "RAM"))
+        yield table(("Device", "Energy", "Share"), ((kind, j, ()) for kind, j in kinds if j is not None), 2)
     if document.phases:
         phases = [
             (

@@ -1,8 +1,8 @@
 """Tables, warnings and progress for a terminal. Stored text is printed as text, never as an escape sequence."""
 
 import sys
-import time
 from collections.abc import Iterable, Iterator, Sequence, Sized
+from time import monotonic
 from typing import TypeVar
 
 from e2am_track.text import printable
@@ -42,13 +42,13 @@ def progress(items: Iterable[_T], activity: str) -> Iterator[_T]:
     """Counts on stderr once the work has taken a second: in place on a terminal, and a line every 5 s in a log."""
     total = f" of {len(items):,}" if isinstance(items, Sized) else ""
     live, shown = sys.stderr.isatty(), False
-    due = time.monotonic() + 1
+    due = monotonic() + 1
     try:
         for count, item in enumerate(items, 1):
             yield item
-            if time.monotonic() > due:
+            if monotonic() > due:
                 print(f"{activity}: {count:,}{total}", end="\r" if live else "\n", file=sys.stderr, flush=True)
-                due, shown = time.monotonic() + (0.1 if live else 5), True
+                due, shown = monotonic() + (0.1 if live else 5), True
     finally:
         if live and shown:
             print("\x1b[K", end="", file=sys.stderr, flush=True)

@@ -1,5 +1,7 @@
 import csv
 import io
+import json
+import random
 import re
 import subprocess
 from dataclasses import replace
@@ -8,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import yaml
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 from PIL import Image
@@ -184,3 +186,23 @@ def test_a_point_lies_at_its_ticks():
     labels = {shape.text: shape for shape in shapes if isinstance(shape, Label)}
     assert "Energy (Wh)" in labels
     assert shapes[-1].points[1] == pytest.approx((labels["4"].x, labels["30"].y - 4))
+
+
+def leaves(data):
+    for key, value in data.items() if isinstance(data, dict) else enumerate(data[:3]):
+        yield from leaves(value) if isinstance(value, dict | list) else [(data, key)]
+
+
+STORED = training(epochs=6, busy=40, price_per_kwh=0.2).to_json()
+
+
+@settings(max_examples=25)
+@given(st.integers(0, 10**6))
+def test_a_document_with_absurd_figures_still_renders(seed):
+    chance, data = random.Random(seed), json.loads(STORED)
+    for holder, key in leaves(data):
+        if type(holder[key]) in (int, float) and key != "format_version" and chance.random() < 0.3:
+            holder[key] = chance.choice((0, -1, 1e99, -1e99, 5e-324, 1e-99))
+    document = RunDocument.from_json(json.dumps(data))
+    assert not re.search(r"\b(nan|inf)\b", "".join(re.findall("<svg.*?</svg>", render_page(document))))
+    assert overview_png(document).startswith(b"\x89PNG")
