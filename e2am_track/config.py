@@ -13,6 +13,8 @@ from e2am_track.safety import did_you_mean
 MAX_CONFIG_BYTES = 1_000_000
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 _OTHER_VARIABLES = {"config", "slack_webhook", "discord_webhook", "strict"}
+_PLACE = {"country", "region", "carbon_intensity_g_per_kwh"}
+_INHERITED = (*_PLACE, "project", "output_dir", "pue", "price_per_kwh", "green_reference_kwh", "distributed")
 _KIND_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 
 
@@ -33,6 +35,7 @@ class Settings:
     pdf: bool = False
     silent: bool = False
     log_flops: bool = True
+    distributed: bool = True
     country: str | None = None
     region: str | None = None
     carbon_intensity_g_per_kwh: float | None = _setting(None, at_least=0)
@@ -61,15 +64,18 @@ _Kind = TypeVar("_Kind", Settings, TrainingSettings)
 _FIELDS = {each.name: each for kind in (Settings, TrainingSettings) for each in fields(kind)}
 
 
-def load_settings(kind: type[_Kind], arguments: Mapping[str, Any]) -> _Kind:
-    """Resolve and check settings. An argument of None is not given; `config` names the YAML file."""
+def load_settings(kind: type[_Kind], arguments: Mapping[str, Any], enclosing: Settings | None = None) -> _Kind:
+    """Resolve and check settings. An argument of None is not given; `config` names the YAML file.
+
+    What describes the site or the project falls back on the `enclosing` run's settings.
+    """
     own = [each.name for each in fields(kind)]
     for name in arguments:
         if name not in own and name != "config":
             raise ValueError(f"Unknown setting {name!r}.{did_you_mean(name, own)}")
     given = {name: value for name, value in arguments.items() if value is not None}
     path = given.pop("config", None) or os.environ.get("E2AM_CONFIG")
-    values: dict[str, Any] = {}
+    values = {name: getattr(enclosing, name) for name in _INHERITED} if enclosing else {}
     for origin, layer in ((f" in {path}", _read_file(path) if path else {}), (" in the environment", _variables())):
         values |= {name: _checked(_FIELDS[name], value, origin) for name, value in layer.items() if name in own}
         values = _without_outranked_place(values, layer)
@@ -82,8 +88,7 @@ def load_settings(kind: type[_Kind], arguments: Mapping[str, Any]) -> _Kind:
 
 def _without_outranked_place(values: dict[str, Any], layer: Mapping[str, Any]) -> dict[str, Any]:
     """`country="FR"` in a call must not lose to a region or an intensity left in a file."""
-    place = {"country", "region", "carbon_intensity_g_per_kwh"}
-    outranked = place - set(layer) if place & set(layer) else set()
+    outranked = _PLACE - set(layer) if _PLACE & set(layer) else set()
     return {name: value for name, value in values.items() if name not in outranked}
 
 

@@ -1,7 +1,9 @@
 """Reversible hooks into other libraries, applied without importing them."""
 
 import functools
+import os
 import sys
+import threading
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -53,6 +55,35 @@ class Patches:
         else:
             _finder.add(module_name, call)
             self.on_undo(lambda: _finder.remove(module_name, call))
+
+
+class SharedPatches:
+    """Hooks that are in place while anyone holds them."""
+
+    def __init__(self, install: Callable[[Patches], None]) -> None:
+        self._install, self._patches = install, Patches()
+        self._holders: set[object] = set()
+        self._lock = threading.RLock()
+        after_fork(lambda: setattr(self, "_lock", threading.RLock()))
+
+    def hold(self, holder: object) -> None:
+        with self._lock:
+            is_first = not self._holders
+            self._holders.add(holder)
+            if is_first:
+                self._install(self._patches)
+
+    def release(self, holder: object) -> None:
+        with self._lock:
+            self._holders.discard(holder)
+            if not self._holders:
+                self._patches.undo()
+
+
+def after_fork(action: Callable[[], object]) -> None:
+    """Run `action` in every forked child."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=action)
 
 
 class _ImportWatcher:

@@ -49,6 +49,21 @@ def printable(text: object) -> str:
     return "".join(character if character.isprintable() else " " for character in str(text))
 
 
+def without_secrets(text: str) -> str:
+    """Blanks passwords and tokens in addresses, and the secret part of a webhook's."""
+    text = re.sub(r"(?<=://)[^/\s]*@", "", text)
+    text = re.sub(r"(?i)([?&;][\w-]*(?:token|key|secret|password|pwd|signature|sig)=)[^&;\s]+", r"\1***", text)
+    return re.sub(r"(/api/(?:v\d+/)?webhooks/|/services/(?=T\w+/)|hooks\.slack\.com/\w+/)[\w/.-]+", r"\1***", text)
+
+
+def parameter(name: str, value: object) -> str:
+    """A hyperparameter's value as it is stored: short, and blank if its name says that it is a secret."""
+    is_secret = re.search(
+        r"(?i)(secret|passw(or)?d|api_?key|access_?key|credentials?|webhook|(hub|hf|auth|api|access)_?token)", name
+    )
+    return "***" if is_secret else without_secrets(str(value)[:2000])[:250]
+
+
 def file_name(text: str) -> str:
     """One harmless path component that still resembles the text."""
     name = re.sub(r"[^\w.-]+", "-", text).encode()[:80].decode(errors="ignore")

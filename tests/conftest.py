@@ -8,6 +8,8 @@ import textwrap
 import pytest
 from hypothesis import settings
 
+from tests.servers import MlflowServer, Proxy
+
 for name in [name for name in os.environ if name.startswith(("E2AM_", "MLFLOW_", "WANDB_", "SLURM_"))]:
     del os.environ[name]
 os.environ.update(
@@ -29,10 +31,14 @@ settings.load_profile("seeded")
 
 @pytest.fixture(autouse=True)
 def own_folder(tmp_path, monkeypatch):
+    import e2am_track
     from e2am_track import safety
 
     monkeypatch.chdir(tmp_path)
     safety._warned.clear()
+    yield
+    e2am_track.autolog(disable=True)
+    assert e2am_track.active_run() is None
 
 
 @pytest.fixture
@@ -84,3 +90,40 @@ def e2am_command():
         return done
 
     return run
+
+
+@pytest.fixture(scope="session")
+def mlflow_server(tmp_path_factory):
+    server = MlflowServer(tmp_path_factory.mktemp("mlflow_server")).start()
+    yield server
+    server.stop()
+
+
+@pytest.fixture
+def mlflow_proxy(mlflow_server):
+    proxy = Proxy(mlflow_server.port)
+    yield proxy
+    proxy.close()
+
+
+@pytest.fixture(scope="session")
+def sqlite_uri(tmp_path_factory):
+    return f"sqlite:///{tmp_path_factory.mktemp('mlflow_store')}/mlflow.db"
+
+
+@pytest.fixture
+def mlflow(sqlite_uri, tmp_path):
+    """The mlflow module, set to a fresh experiment in an embedded store. Scripts that the test starts inherit both."""
+    import mlflow
+
+    mlflow.set_tracking_uri(sqlite_uri)
+    mlflow.set_experiment(
+        experiment_id=mlflow.create_experiment(os.urandom(6).hex(), (tmp_path / "artifacts").as_uri())
+    )
+    yield mlflow
+    while mlflow.active_run():
+        mlflow.end_run()
+    mlflow.set_tracking_uri(None)
+    mlflow.tracking.fluent._active_experiment_id = None
+    for name in ("MLFLOW_EXPERIMENT_ID", "MLFLOW_TRACKING_URI"):
+        os.environ.pop(name, None)

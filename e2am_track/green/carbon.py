@@ -39,7 +39,7 @@ def _fold(name: str) -> str:
 
 
 def _country(country: str) -> tuple[Grid, str]:
-    known = []
+    known: list[str] = []
     with Path(__file__).with_name("countries.csv").open(encoding="utf-8") as table:
         for row in csv.DictReader(table):
             names = row["names"].split("|")

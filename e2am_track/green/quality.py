@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 
 _SCORES = (
     "accuracy", "acc", "top1", "f1", "auc", "auroc", "map", "miou", "iou", "dice", "match", "r2", "bleu", "rouge",
@@ -15,6 +16,7 @@ _NOT_QUALITY = {"std", "var", "time", "runtime", "scale", "weight", "norm", "mix
 _VALIDATION, _TEST, _TRAINING = {"val", "valid", "validation", "eval", "dev", "cv"}, {"test"}, {"train", "training"}
 
 
+@lru_cache(4096)
 def _words(name: str) -> set[str]:
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
     words = re.findall(r"[a-z]+\d*", re.sub(r"top[\W_](?=\d)", "top", spaced))

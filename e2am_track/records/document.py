@@ -1,11 +1,16 @@
 """The run document: everything that is known about a run, as stored in its folder and in every tracker."""
 
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from e2am_track.green.metrics import per_kwh
 from e2am_track.records import schema
+from e2am_track.records.series import COLUMNS
+from e2am_track.safety import did_you_mean
 
 Scalar = str | float | bool | None
+SCOPES = ("job", "device", "split", "shared", "assumed")  # see Device; from most to least certain
 FLOP_PARTS = ("forward", "backward", "loss_forward", "loss_backward", "optimizer")
 # What a job accumulates, and so what adds up across ranks and resumed sessions.
 COUNTS = (
@@ -120,6 +125,18 @@ class Device:
     measured_j: float = 0.0  # the part that came from a sensor rather than a model
 
 
+def add_devices(devices: Iterable[Device]) -> list[Device]:
+    """One entry for each id, with the energies added and the least certain scope."""
+    by_id: dict[str, Device] = {}
+    for device in devices:
+        if (other := by_id.get(device.id)) is not None:
+            scope = max(other.scope, device.scope, key=lambda each: SCOPES.index(each) if each in SCOPES else 0)
+            energy_j, measured_j = other.energy_j + device.energy_j, other.measured_j + device.measured_j
+            device = replace(device, scope=scope, energy_j=energy_j, measured_j=measured_j)
+        by_id[device.id] = device
+    return list(by_id.values())
+
+
 @dataclass(frozen=True)
 class Phase:
     """The total over every entry into a named phase."""
@@ -174,6 +191,19 @@ class RunDocument:
         if None in times or any(len(column) != len(times) for column in self.series.values()):
             raise TypeError("the series do not match their times")
 
+    def points(self, name: str) -> list[tuple[float, float]]:
+        """(seconds since the start, value) for a column, `energy_wh`, `co2_g`, `eag` or a logged metric."""
+        summary = self.summary
+        factors = {"energy_wh": 1 / 3600, "co2_g": per_kwh(1.0, summary.pue, summary.carbon_intensity_g_per_kwh)}
+        if name in COLUMNS or name in factors:
+            column, factor = self.series.get("energy_j" if name in factors else name, ()), factors.get(name, 1) or 0
+            pairs = zip(self.series.get("time_s", ()), column, strict=False)
+            return [(time_s or 0.0, value * factor) for time_s, value in pairs if value is not None]
+        curves = {"eag": self.eag} | self.metrics
+        if name not in curves:
+            raise ValueError(f"This run has no series {name!r}.{did_you_mean(name, [*COLUMNS, *factors, *curves])}")
+        return list(zip(curves[name].time_s, curves[name].value, strict=True))
+
     def _flat(self) -> dict[str, Any]:
         parts = dict(vars(self))
         return vars(parts.pop("summary")) | parts
@@ -184,7 +214,9 @@ class RunDocument:
 
     def metrics_json(self) -> str:
         """The document without its curves, indented, with the last value of each logged metric."""
-        flat = {name: value for name, value in self._flat().items() if name not in ("spans", "series", "metrics", "eag")}
+        flat = {
+            name: value for name, value in self._flat().items() if name not in ("spans", "series", "metrics", "eag")
+        }
         last_values = {name: curve.value[-1] for name, curve in self.metrics.items() if curve.value}
         return schema.dumps(flat | {"final_metrics": last_values}, indent=2) + "\n"
 

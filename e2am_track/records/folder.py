@@ -53,9 +53,9 @@ def find_run_dirs(root: Path) -> Iterator[Path]:
         subfolders.sort()
 
 
-def read_ledger(run_dir: Path) -> Ledger:
-    """Replay the journal. Raises `UnreadableRun`."""
-    records = JournalReader(run_dir / JOURNAL).read()
+def read_ledger(run_dir: Path, journal: Path = JOURNAL) -> Ledger:
+    """Replay a journal. Raises `UnreadableRun`."""
+    records = JournalReader(run_dir / journal).read()
     start = next(records, None)
     if start is None or start.get("type") != "start":
         raise UnreadableRun("its journal has no first record")

@@ -4,14 +4,16 @@ import math
 import threading
 import time
 from array import array
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from e2am_track.green.quality import choose_metric
 from e2am_track.records import schema
 from e2am_track.records.derive import derive
 from e2am_track.records.document import COUNTS, Curve, Device, Phase, RunDocument, Scalar, Span, Summary
 from e2am_track.records.journal import Record
-from e2am_track.records.series import COLUMNS, thin, thin_peaks
+from e2am_track.records.series import COLUMNS, PEAKS, Columns, thin, thin_peaks
 
 _MAX_METRIC_POINTS = 20_000  # in a document, over all metrics
 _MAX_EPOCHS = 5000
@@ -42,8 +44,7 @@ class Ledger:
         self.columns = {name: array("d") for name in COLUMNS}
         self.logged: dict[str, Logged] = {}
         self.epochs: list[Span] = []
-        self.sinks: list[Record] = []
-        self.events: list[Record] = []
+        self.events: list[str] = []  # news for the sinks; not journalled, as it is stale by any later delivery
         self.sample: Record = {}
         self.end: Record | None = None
         self.head = schema.build(RunDocument, start)  # the parts that are not series
@@ -84,22 +85,21 @@ class Ledger:
                 facts = schema.build(RunDocument, record | {"summary": {"run_id": ""}})
                 for part in ("params", "settings", "system", "compute"):
                     getattr(self.head, part).update(getattr(facts, part))
-            case "sink":
-                self.sinks.append(record)
-            case "event":
-                self.events.append(record)
             case "end":
-                self.end = record
+                self.end, self.sample = record, self.sample | record.get("totals", {})
 
-    def document(self, status: str = "running") -> RunDocument:
-        """The run so far. `status` applies until an end has been recorded."""
+    def document(self, status: str = "running", brief: bool = False) -> RunDocument:
+        """The run so far. `status` applies until an end has been recorded.
+
+        A brief document is cheap at any length of run. Its summary is whole, but of the curves it has only extremes.
+        """
         with self.lock:
             try:
-                return derive(self._document(status))
+                return derive(self._document(status, brief))
             except (TypeError, KeyError, AttributeError, ValueError, ArithmeticError) as error:
                 raise schema.UnreadableRun(f"damaged journal ({error!r})") from None
 
-    def _document(self, status: str) -> RunDocument:
+    def _document(self, status: str, brief: bool) -> RunDocument:
         sample, head = self.sample, self.head
         compute: dict[str, Scalar] = {name: value for name, value in head.compute.items() if value is not None}
         figures: dict[str, Any] = {
@@ -122,30 +122,45 @@ class Ledger:
             summary=schema.build(Summary, figures),
             devices=devices,
             phases=[Phase(name, *map(_number, total)) for name, total in sample.get("phases", {}).items()],  # type: ignore[arg-type]
-            epochs=merge_epochs(self.epochs),
+            epochs=[] if brief else merge_epochs(self.epochs),
             params=dict(head.params),
             settings=dict(head.settings),
             system=dict(head.system),
             compute=compute,
             spans=list(head.spans),
-            series=thin(self.columns),
-            metrics=thin_metrics(self.logged),
+            series=self._peaks() if brief else thin(self.columns),
+            metrics=self._quality_extremes() if brief else thin_metrics(self.logged),
         )
 
+    def _peaks(self) -> Columns:
+        return {name: [max(filter(math.isfinite, self.columns[name]), default=None)] for name in PEAKS} | {
+            "time_s": [0]
+        }
 
-def thin_metrics(metrics: dict[str, Any]) -> dict[str, Curve]:
+    def _quality_extremes(self) -> dict[str, Curve]:
+        name = str(self.head.settings.get("quality_metric") or choose_metric(self.logged))
+        if name not in self.logged or not (values := self.logged[name].value):
+            return {}
+        return {name: _points(self.logged[name], sorted({values.index(min(values)), values.index(max(values))}))}
+
+
+def thin_metrics(metrics: Mapping[str, Logged | Curve]) -> dict[str, Curve]:
     """Curves that together fit a document. Short ones stay whole, and long ones share what is left."""
     room, curves = _MAX_METRIC_POINTS, {}
     for position, (name, whole) in enumerate(sorted(metrics.items(), key=lambda item: len(item[1].value))):
         kept = thin_peaks(whole.value, min(2000, max(8, room // (len(metrics) - position))))
         room -= len(kept)
-        curves[name] = Curve(
-            [whole.time_s[i] for i in kept],
-            [int(whole.step[i]) for i in kept],
-            [whole.value[i] for i in kept],
-            [whole.energy_j[i] for i in kept],
-        )
+        curves[name] = _points(whole, kept)
     return {name: curves[name] for name in metrics}
+
+
+def _points(whole: Logged | Curve, kept: list[int]) -> Curve:
+    return Curve(
+        [whole.time_s[i] for i in kept],
+        [int(whole.step[i]) for i in kept],
+        [whole.value[i] for i in kept],
+        [whole.energy_j[i] for i in kept],
+    )
 
 
 def merge_epochs(epochs: list[Span]) -> list[Span]:

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Callable
 from dataclasses import fields, is_dataclass
 from functools import cache
 from types import NoneType, UnionType
@@ -47,7 +48,7 @@ def check_version(data: Any) -> None:
         raise UnreadableRun(f"format {version} is newer than this release reads ({FORMAT_VERSION}); upgrade e2am-track")
 
 
-def build(kind: type[_T], data: Any) -> _T:
+def build(kind: Callable[..., _T], data: Any) -> _T:
     """Make a dataclass from parsed JSON. Unknown keys are ignored, so a format can gain fields."""
     try:
         return _reader(kind)(data)
@@ -59,7 +60,8 @@ def build(kind: type[_T], data: Any) -> _T:
 def _reader(kind: Any) -> Any:
     origin, arguments = get_origin(kind), get_args(kind)
     if is_dataclass(kind):
-        by_name = {each.name: _reader(each.type) for each in fields(kind)}
+        types: dict[str, Any] = {each.name: each.type for each in fields(kind)}
+        by_name = {name: _reader(its_type) for name, its_type in types.items()}
         make: Any = kind
         return lambda data: make(**{name: by_name[name](item) for name, item in data.items() if name in by_name})
     if origin is UnionType:
@@ -71,7 +73,9 @@ def _reader(kind: Any) -> Any:
     if origin is dict:
         read = _reader(arguments[1])
         return lambda data: {_text(key): read(item) for key, item in data.items()}
-    return {float: _number, int: lambda data: int(_number(data)), str: _text, bool: lambda data: _expect(bool, data)}[kind]
+    return {float: _number, int: lambda data: int(_number(data)), str: _text, bool: lambda data: _expect(bool, data)}[
+        kind
+    ]
 
 
 def _expect(kind: type, data: Any) -> Any:

@@ -4,12 +4,16 @@ from collections.abc import Mapping, Sequence
 from itertools import pairwise
 
 # Totals so far.
-CUMULATIVE = ("energy_j", "gpu_energy_j", "cpu_energy_j", "ram_energy_j", "steps", "samples", "tokens", "flops")
+CUMULATIVE = (
+    "energy_j", "gpu_energy_j", "cpu_energy_j", "ram_energy_j", "power_readings", "steps", "samples", "tokens", "flops",
+)  # fmt: skip
 # Means since the previous row. cpu_percent is of one core, so it can exceed 100.
 MEANS = ("power_w", "cpu_percent", "gpu_percent")
 # Highest values since the previous row.
 PEAKS = ("peak_power_w", "memory_bytes", "gpu_memory_bytes", "gpu_temperature_c")
-COLUMNS = ("time_s", *CUMULATIVE, *MEANS, *PEAKS)
+# Projected totals of this session, where its steps are planned.
+FORECAST = ("forecast_energy_j", "forecast_low_energy_j", "forecast_high_energy_j", "forecast_duration_s")
+COLUMNS = ("time_s", *CUMULATIVE, *MEANS, *PEAKS, *FORECAST)
 MAX_ROWS = 1500
 
 Columns = dict[str, list[float | None]]
@@ -24,8 +28,11 @@ def thin(columns: Mapping[str, Sequence[float | None]], max_rows: int = MAX_ROWS
         last_in_bucket = {(time_s - times[0]) // width_s: row for row, time_s in enumerate(times)}
         ends = sorted({0, *last_in_bucket.values()})
     groups = [range(start + 1, end + 1) for start, end in pairwise([-1, *ends])]
-    thinned = {name: [_merge(name, column, times, rows) for rows in groups] for name, column in columns.items()}
-    return {name: column for name, column in thinned.items() if any(value is not None for value in column)}
+    return {
+        name: [_merge(name, column, times, rows) for rows in groups]
+        for name, column in columns.items()
+        if any(value is not None and value == value for value in column)
+    }
 
 
 def _merge(name: str, column: Sequence[float | None], times: Sequence[float], rows: range) -> float | None:

@@ -1,0 +1,1 @@
+"""The sinks, and reading runs back: one folder for each tracker."""

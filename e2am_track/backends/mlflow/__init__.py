@@ -1,0 +1,1 @@
+"""MLflow. Nothing here imports it before the user has."""

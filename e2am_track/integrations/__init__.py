@@ -1,0 +1,1 @@
+"""The ways in: `monitor`, `autolog`, and thin adapters for training frameworks."""

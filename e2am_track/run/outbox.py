@@ -1,0 +1,66 @@
+"""The sinks of one run."""
+
+from pathlib import Path
+
+from e2am_track.patches import after_fork
+from e2am_track.records.document import RunDocument, Summary
+from e2am_track.records.ledger import Ledger
+from e2am_track.run.courier import courier_of
+from e2am_track.run.delivery import Delivery, state_path
+from e2am_track.run.sink import Sink
+
+_targets_seen: set[str | None] = set()
+after_fork(_targets_seen.clear)
+
+
+class Outbox:
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._journal_path: Path | None = None
+        self._deliveries: list[Delivery] = []
+        self._resumed: list[Delivery] = []
+
+    @property
+    def sinks(self) -> list[Sink]:
+        return [delivery.sink for delivery in self._deliveries]
+
+    @property
+    def open_sinks(self) -> list[Sink]:
+        return [delivery.sink for delivery in self._deliveries if delivery.document is None]
+
+    @property
+    def earlier(self) -> Summary | None:
+        """What other processes had put in the tracker run before this one resumed it."""
+        return next((each.earlier.summary for each in self._resumed if each.earlier), None)
+
+    def add(self, sink: Sink) -> None:
+        delivery = Delivery(sink, self._ledger, None)
+        self._deliveries.append(delivery)
+        if sink.target not in _targets_seen:
+            self._resumed.append(delivery)
+        _targets_seen.add(sink.target)
+        if self._journal_path is not None:
+            self._dispatch(delivery, self._journal_path)
+
+    def start(self, journal_path: Path) -> None:
+        """Until this is called nothing is sent, so that a run can still be discarded."""
+        self._journal_path = journal_path
+        for delivery in self._deliveries:
+            self._dispatch(delivery, journal_path)
+
+    def hurry(self) -> None:
+        for delivery in self._deliveries:
+            courier_of(delivery).hurry()
+
+    def close(self, document: RunDocument, target: str | None = None) -> list[Delivery]:
+        """Close the delivery to one tracker run, or all. Returns those to wait for."""
+        closing = [each for each in self._deliveries if each.document is None and target in (None, each.sink.target)]
+        for delivery in closing:
+            delivery.close(document)
+        self.hurry()
+        return closing if self._journal_path else []
+
+    def _dispatch(self, delivery: Delivery, journal_path: Path) -> None:
+        delivery.path = state_path(journal_path, self._deliveries.index(delivery), delivery.sink)
+        delivery.save()
+        courier_of(delivery).add(delivery)

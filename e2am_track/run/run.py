@@ -1,0 +1,341 @@
+"""A measured stretch of work, from its start to its files."""
+
+import operator
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from enum import Enum
+from pathlib import Path
+from typing import Any
+
+from e2am_track import text
+from e2am_track.config import Settings
+from e2am_track.green.forecast import Forecast
+from e2am_track.profiler.tally import Tally
+from e2am_track.records.document import RunDocument, Scalar, Summary
+from e2am_track.records.folder import JOURNAL, run_dir_for
+from e2am_track.records.journal import Journal
+from e2am_track.records.ledger import Ledger
+from e2am_track.run import active, closing, courier, family, ranks
+from e2am_track.run.budget import Budget, BudgetExceeded
+from e2am_track.run.notes import MAX_NAME_CHARACTERS, MAX_NAMES, Stretch, as_numbers
+from e2am_track.run.opening import start_record
+from e2am_track.run.outbox import Outbox
+from e2am_track.run.recorder import Recorder
+from e2am_track.run.sink import Sink
+from e2am_track.safety import guarded
+from e2am_track.sampler.system import library_versions
+from e2am_track.sampler.torch_devices import finish_queued_work
+
+_MAX_QUEUED_NOTES = 2000
+
+
+class Origin(Enum):
+    """What started a run, and so what ends it."""
+
+    BLOCK = "monitor() or the Trainer"
+    COMMAND = "e2am run"
+    TRACKER = "a tracker run, under autolog"
+    FIT = "a framework's fit, under autolog"
+    LOOP = "a plain loop's first step, under autolog"
+    RANK = "autolog on a rank other than the first"
+
+
+class Run:
+    """Made by `monitor`, `autolog` and the Trainer. Safe on any thread. Once it has ended, it takes no more notes."""
+
+    settings: Settings
+    origin: Origin
+    output_dir: Path
+    recorder: Recorder
+
+    def __init__(
+        self,
+        settings: Settings,
+        sinks: Sequence[Sink] = (),
+        origin: Origin = Origin.BLOCK,
+        tally: Tally | None = None,
+        discard_under_s: float = 0.0,
+    ) -> None:
+        """Starts measuring. `sinks` are bound. A run that completes within `discard_under_s` leaves nothing behind."""
+        active.sigterm.halt_if_dying()
+        if (parent := active.enclosing_run()) is not None and parent.origin is Origin.LOOP:
+            parent.finish()
+        self.parent: Run | None = active.enclosing_run()
+        self.settings, self.origin, self.run_id = settings, origin, os.urandom(16).hex()
+        self.thread_id = threading.get_ident()
+        self.tally = tally or Tally(settings.log_flops)
+        self.tally.parent = self.parent.tally if self.parent else None
+        self.document: RunDocument | None = None  # once it has ended
+        self.at_end: list[Callable[[], object]] = []
+        self._discard_under_s = discard_under_s
+        self._finishing = threading.RLock()
+        self._is_open, self._is_kept, self._is_stopped, self._stop_handlers = True, False, False, 0
+        self._sigterms = active.sigterm.count()
+
+        ancestor = None if self.parent else family.find_ancestor()
+        parent_id = self.parent.run_id if self.parent else ancestor.run_id if ancestor else None
+        self.join_dir: str | None = self.parent.join_dir if self.parent else ancestor.join_dir if ancestor else None
+        self._is_guest = self.join_dir is not None
+        self.name = settings.run_name or time.strftime("run-%Y%m%d-%H%M%S")
+        self._run_dir = Path(
+            self.join_dir or run_dir_for(settings.output_dir, settings.project, self.name, self.run_id)
+        )
+        self.output_dir = self._run_dir.parents[1]
+        if origin is Origin.COMMAND:
+            self.join_dir = str(self._run_dir)
+
+        self.sampler = active.sampler()
+        with guarded("waiting for the GPU"):
+            finish_queued_work()
+        active.profiler_hooks.hold(self)
+        with self.sampler.lock:
+            self._begin(parent_id, sinks)
+
+    def _begin(self, parent_id: str | None, sinks: Sequence[Sink]) -> None:
+        settings, first = self.settings, self.sampler.sample()
+        ledger = Ledger(start_record(settings, self.run_id, self.name, parent_id, first.at))
+        self.recorder = recorder = Recorder(ledger, first, self.tally, settings, self.origin is Origin.LOOP)
+        self.outbox = Outbox(ledger)
+        self.budget = Budget(settings, recorder, self._notify) if settings.budget_wh or settings.budget_co2_g else None
+        takes_part = self.origin is not Origin.COMMAND
+        self.ranks: ranks.Ranks = ranks.Ranks(self, self.origin is Origin.BLOCK, takes_part)
+        if self.budget and self.budget.stops:
+            self.tally.on_step = self._raise_at_budget
+        if self.origin is Origin.COMMAND:
+            recorder.contributors.append(family.Guests(self._run_dir, recorder).contribute)
+        recorder.after_tick.append(self._after_tick)
+        # A block inside a run that publishes to its tracker run, or that autolog made, reports to that run as well.
+        own_sinks = [sink for sink in sinks if sink.target is None or publisher_of(sink.target) is None]
+        reports_upward = self.origin is not Origin.TRACKER and self.parent is not None
+        if reports_upward and self.parent and self.parent.origin is Origin.BLOCK:
+            reports_upward = len(own_sinks) < len(sinks)
+        self._audience: list[Run] = [self, *(self.parent._audience if reports_upward and self.parent else ())]
+        for sink in own_sinks:
+            self.outbox.add(sink)
+        active.enter(self)
+        self.sampler.add(recorder)
+        self.ranks.look_for_launch()
+        if self._discard_under_s:
+            recorder.due_at = min(recorder.due_at, first.at + self._discard_under_s)
+        else:
+            self._keep()
+
+    def __enter__(self) -> "Run":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self.finish(error=error)
+
+    # What users call.
+
+    def log(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
+        """Record numbers, and pass them on to the sinks. NaN, infinity and None are left out."""
+        if not isinstance(metrics, Mapping):
+            raise TypeError(f"log takes a mapping such as {{'val_accuracy': 0.9}}, not a {type(metrics).__name__}.")
+        step = self.tally.steps or None if step is None else operator.index(step)
+        self._note("log", (as_numbers(metrics, complain=True), step, True))
+        self._stop_stepless_loop()
+
+    def count(self, samples: int = 0, tokens: int = 0) -> None:
+        """Add samples and tokens that cannot be seen at a model's input."""
+        samples, tokens = operator.index(samples), operator.index(tokens)
+        if samples < 0 or tokens < 0:
+            raise ValueError(f"count takes no negative amounts, but got samples={samples}, tokens={tokens}.")
+        if self._is_open:
+            self.tally.count(samples, tokens)
+            self._stop_stepless_loop()
+
+    def phase(self, name: str) -> Stretch:
+        """A context manager that adds its time and energy to the named phase."""
+        return Stretch(self._note_edge, str(name)[:MAX_NAME_CHARACTERS], is_epoch=False)
+
+    def epoch(self, number: int | None = None) -> Stretch:
+        """A context manager for one epoch. They are numbered from 1 unless told."""
+        return Stretch(self._note_edge, None if number is None else str(number), is_epoch=True)
+
+    def wrap_tokenizer(self, tokenizer: Any) -> Any:
+        """A stand-in for the tokenizer whose work is counted as `preprocessing_ops`, apart from FLOPs."""
+        return self.tally.wrap_tokenizer(tokenizer)
+
+    def snapshot(self) -> Summary:
+        """The totals so far, from a fresh reading."""
+        return (self.document or self._document_so_far(brief=True)).summary
+
+    @property
+    def result(self) -> Summary:
+        """The final totals, or those so far."""
+        return self.snapshot()
+
+    @property
+    def run_dir(self) -> Path:
+        if self.ranks.is_follower:  # writes nothing there itself, but the same script runs on every rank
+            with suppress(OSError):
+                self._run_dir.mkdir(parents=True, exist_ok=True)
+        return self._run_dir
+
+    def series(self, name: str) -> list[tuple[float, float]]:
+        """(seconds since the start, value) for a column such as `power_w`, `co2_g`, `eag` or a logged metric."""
+        return (self.document or self._document_so_far()).points(name)
+
+    # What adapters and the Trainer call.
+
+    def observe(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
+        """Record numbers that are on their way to a tracker already."""
+        if numbers := as_numbers(metrics, complain=False):
+            self._note("log", (numbers, self.tally.steps or None if step is None else int(step), False))
+
+    def log_params(self, params: Mapping[str, Any]) -> None:
+        """Record hyperparameters, for comparing runs."""
+        clean = {str(name)[:MAX_NAME_CHARACTERS]: text.parameter(str(name), value) for name, value in params.items()}
+        if len(self.recorder.ledger.head.params) < MAX_NAMES:
+            self._note("record", {"type": "facts", "params": dict(list(clean.items())[:MAX_NAMES])})
+
+    def add_settings(self, settings: Mapping[str, Scalar]) -> None:
+        """Record further settings for `config.yaml`."""
+        self._note("record", {"type": "facts", "settings": dict(settings)})
+
+    def plan(self, remaining_steps: int) -> None:
+        """Say how many more optimizer steps there will be, which starts the forecast."""
+        for run in self._audience:
+            with self.sampler.lock:
+                run.recorder.total_steps = run.settings.total_steps or run.tally.steps + remaining_steps
+                run.recorder.due_at = min(run.recorder.due_at, time.monotonic() + 0.05)
+        self.sampler.reschedule()
+
+    def progress(self) -> tuple[float | None, float, Forecast | None]:
+        """Watts, joules so far and the forecast, as of the latest sample. Cheap enough for a progress bar."""
+        return self.recorder.power_w, self.recorder.timeline.latest[1], self.recorder.forecast
+
+    @contextmanager
+    def stopping_gracefully(self) -> Iterator[None]:
+        """While this is held no `BudgetExceeded` is raised. The holder asks `should_stop` after each optimizer step."""
+        runs = list(active.lineage(self))
+        for run in runs:
+            run._stop_handlers += 1
+        try:
+            yield
+        finally:
+            for run in runs:
+                run._stop_handlers -= 1
+
+    def should_stop(self) -> bool:
+        """Whether this run, or one around it, has used its budget. All ranks get the same answer at the same step."""
+        budget = self.budget
+        if budget and budget.stops and self._is_open and budget.is_spent(self.tally.steps, self.ranks.size):
+            self._is_stopped = True
+            budget.tell_reached()
+        elif self.parent is not None and self.parent._is_open and self.parent.should_stop():
+            self._is_stopped = True
+        return self._is_stopped
+
+    def release(self, target: str, status: str | None = None, error: BaseException | None = None) -> None:
+        """Give one tracker run its totals, because it is about to end, and go on measuring."""
+        document = self._document_so_far(self._status(status, error))
+        courier.wait_for(self.outbox.close(document, target))
+
+    def finish(self, status: str | None = None, error: BaseException | None = None) -> None:
+        """End the run. The status follows from `error` unless given. A second call waits for the first."""
+        with self._finishing, guarded("closing the run"):
+            if self._is_open:
+                status = self._status(status, error)
+                self._end(status, closing.describe_error(error) if error and status == "failed" else None)
+        active.sigterm.halt_if_dying()
+
+    def disown(self) -> None:
+        """In a forked child: the run is the parent's."""
+        self._is_open, self._finishing, self.tally.on_step = False, threading.RLock(), None
+
+    def _status(self, status: str | None, error: BaseException | None) -> str:
+        if active.sigterm.count() > self._sigterms:
+            return "interrupted"
+        status = status or closing.status_after(error)
+        return "stopped" if status == "completed" and self._is_stopped else status
+
+    def _end(self, status: str, error: str | None) -> None:
+        if status != "interrupted":  # Ctrl-C must not wait for a stuck kernel
+            with suppress(RuntimeError):  # a CUDA error is the user's to see
+                finish_queued_work()
+        self.ranks.wait_for_followers(patient=status in ("completed", "stopped"))
+        with self.sampler.lock:
+            self._is_open, self.tally.on_step = False, None
+            try:
+                with guarded("reading the sensors"):
+                    self.sampler.sample()
+                self.recorder.describe("system", library_versions() | self.sampler.gpu_facts())
+                if status != "completed" or self.recorder.age_s >= self._discard_under_s:
+                    self._keep()
+                self.recorder.end(status, error)
+            finally:
+                self.sampler.remove(self.recorder)
+                active.leave(self)
+        active.profiler_hooks.release(self)
+        for action in self.at_end:
+            action()
+        self.document = document = self.recorder.ledger.document()
+        self.ranks.close()
+        deliveries = self.outbox.close(document)
+        if self._is_kept and not self._is_guest:
+            full = self.origin in (Origin.BLOCK, Origin.COMMAND) and not active.process.exiting
+            closing.write_files(document, self._run_dir, self.settings, full)
+        if not active.process.exiting:  # which waits once for all runs
+            courier.wait_for(deliveries)
+        if self._is_kept and not self._is_guest and not self.settings.silent:
+            closing.print_summary(document.summary, self._run_dir, self.outbox.sinks)
+
+    def _keep(self) -> None:
+        if not self._is_kept and not self.ranks.is_follower:
+            self._is_kept = True
+            path = self._run_dir / (JOURNAL.with_stem(self.run_id) if self._is_guest else JOURNAL)
+            self.recorder.write_to(Journal(path))
+            self.outbox.start(path)
+
+    def _after_tick(self) -> None:
+        self._keep()
+        self.ranks.look_for_launch()
+        active.sigterm.arm()
+        if self.budget and not self.ranks.is_follower:
+            self.budget.update(self.tally.steps, self.outbox.earlier)
+
+    def _document_so_far(self, status: str = "running", brief: bool = False) -> RunDocument:
+        if self._is_open:
+            with self.sampler.lock, guarded("reading the sensors"):
+                if self._is_open:
+                    self.sampler.sample()
+                    self.recorder.describe("system", library_versions() | self.sampler.gpu_facts())
+                    self.recorder.flush()
+        return self.recorder.ledger.document(status, brief)
+
+    def _note(self, kind: str, payload: Any) -> None:
+        for run in self._audience:
+            if run._is_open:
+                run.recorder.notes.add(kind, payload)
+                if len(run.recorder.notes.queue) > _MAX_QUEUED_NOTES:  # a loop that does little but log
+                    with guarded("reading the sensors"):
+                        self.sampler.sample(exact=False)
+
+    def _note_edge(self, kind: str, stretch: Stretch) -> None:
+        self._note(kind, stretch)
+        self.sampler.sample_soon()
+
+    def _notify(self, message: str) -> None:
+        if not self.ranks.is_follower:
+            closing.say(f"e2am: {self.name} {message}.")
+            self.recorder.ledger.events.append(f"{self.name} {message}.")
+            self.outbox.hurry()
+
+    def _stop_stepless_loop(self) -> None:
+        """Without an optimizer, a call from the user's loop is the only step boundary there is."""
+        if self.tally.on_step is not None and not self.tally.steps:
+            self._raise_at_budget()
+
+    def _raise_at_budget(self) -> None:
+        if not self._stop_handlers and self.budget and self.should_stop():
+            raise BudgetExceeded(f"{self.name} has reached its budget of {self.budget.name}.")
+
+
+def publisher_of(target: str) -> Run | None:
+    """The open run that publishes to this tracker run."""
+    return next((run for run in active.process.runs if any(s.target == target for s in run.outbox.open_sinks)), None)
