@@ -58,6 +58,8 @@ class Delivery:
             self._attempt(self.sink.write, points, whole.summary if whole else self._summary_so_far())
             self._batch, self._cursor, self._written_s = None, cursor, self.ledger.sample.get("time_s", 0.0)
             self.save()
+            if not whole and len(points) < _BATCH_POINTS:
+                break  # caught up; with a slow tracker there would always be more, and no turn for other runs
         for message in self.ledger.events[self._events_sent :]:
             self._attempt(self.sink.notify, message, whole.summary if whole else self._summary_so_far())
             self._events_sent += 1

@@ -99,7 +99,9 @@ class MLflowSink(Sink):
         tags[SUMMARY_TAG] = summary.to_json()
         changed = [RunTag(key, value) for key, value in tags.items() if self._sent_tags.get(key) != value]
         with calls.ours():
-            self._client.log_batch(self._run_id, metrics=metrics, tags=changed, synchronous=True)
+            # A batch is not atomic, and a job killed in between must resume from no less than its last point.
+            self._client.log_batch(self._run_id, tags=changed, synchronous=True)
+            self._client.log_batch(self._run_id, metrics=metrics, synchronous=True)
         self._sent_tags = tags
 
     def finish(self, document: RunDocument) -> None:
