@@ -36,8 +36,8 @@ def load(*sources: str | os.PathLike[str], tracking_uri: str | None = None) -> l
     if not sources:
         raise TypeError("load() needs a source: a folder, mlflow:<experiment> or wandb:<entity>/<project>.")
     runs: list[StoredRun] = []
-    for source in map(os.fspath, sources):
-        found = list(progress(_read(source, tracking_uri), "Reading runs"))
+    for source in sources:
+        found = list(progress(_read(os.fspath(source), tracking_uri), "Reading runs"))
         skipped = [each for each in found if isinstance(each, Skipped)]
         refusal = skipped.pop() if skipped and len(skipped) == len(found) else None
         for each in skipped:

@@ -7,7 +7,7 @@ import typer
 
 from e2am_track.cli.options import AsJson, Sources, TrackingUri, or_results_folder, read_runs
 from e2am_track.records.folder import write_file
-from e2am_track.reports.sheet import LEADERBOARD
+from e2am_track.reports.sheet import LEADERBOARD, claim
 from e2am_track.reports.standings import as_csv, as_records, format_standings, rank
 from e2am_track.text import printable
 
@@ -32,6 +32,7 @@ def leaderboard(
     folder = out or (only if len(sources) == 1 and only.is_dir() else Path())
     try:
         folder.mkdir(parents=True, exist_ok=True)
+        claim(folder)
         write_file(folder / LEADERBOARD, as_csv(standings, folder))
     except OSError as error:
         raise OSError(f"Cannot write {folder / LEADERBOARD} ({error.strerror}). Choose a folder with --out.") from None

@@ -13,7 +13,7 @@ from e2am_track.records.stored import StoredRun
 SOURCE_HELP = "A folder, mlflow:<run id or experiment name> or wandb:<entity>/<project>[/<run>]."
 Source = Annotated[str, typer.Argument(metavar="SOURCE", help=SOURCE_HELP, show_default=False)]
 Sources = Annotated[
-    list[str] | None, typer.Argument(metavar="[SOURCE]...", help=f"{SOURCE_HELP} By default the results folder.")
+    list[str] | None, typer.Argument(metavar="SOURCE", help=f"{SOURCE_HELP} By default the results folder.")
 ]
 TrackingUri = Annotated[
     str | None, typer.Option(metavar="URI", help="Where mlflow: sources are, if not at MLFLOW_TRACKING_URI.")

@@ -8,9 +8,9 @@ from e2am_track.cli.options import Source, TrackingUri, read_runs
 from e2am_track.green.carbon import Grid, find_grid
 from e2am_track.records.derive import with_grid
 from e2am_track.records.document import RunDocument
-from e2am_track.records.folder import DOCUMENT, JOURNAL, METRICS, PAGE, read_summary, run_dir_for, save_document
+from e2am_track.records.folder import CONFIG, DOCUMENT, JOURNAL, METRICS, PAGE, read_summary, run_dir_for, save_document
 from e2am_track.records.stored import StoredRun
-from e2am_track.reports.files import PDF, refresh_leaderboard, write_reports
+from e2am_track.reports.files import PDF, README, refresh_leaderboard, write_reports
 from e2am_track.reports.sheet import LEADERBOARD
 from e2am_track.reports.standings import document_of
 from e2am_track.safety import require
@@ -59,7 +59,7 @@ def _moved(document: RunDocument, grid: Grid, country: str | None, region: str |
 
 
 def _save(document: RunDocument, folder: Path, changed: bool) -> None:
-    """Store the document, unless that would replace another run or mask a journal that is still growing."""
+    """Store the document, unless that would replace other files or mask a journal that is still growing."""
     has_journal, has_document = (folder / JOURNAL).exists(), (folder / DOCUMENT).exists()
     if has_journal or has_document:
         held = read_summary(folder)
@@ -69,6 +69,8 @@ def _save(document: RunDocument, folder: Path, changed: bool) -> None:
             return
         if has_document and held == document.summary and not changed and (folder / METRICS).exists():
             return
+    elif taken := [name for name in (README, CONFIG, METRICS) if (folder / name).exists()]:
+        raise ValueError(f"{folder / taken[0]} is not a report's and would be replaced. Choose another --out.")
     save_document(document, folder)
     output_dir = folder.absolute().parent.parent
     if has_journal and (output_dir / LEADERBOARD).exists():

@@ -85,14 +85,17 @@ def _over_time(document: RunDocument) -> Iterator[tuple[str, str, Axis, list[Lin
     def held(name: str) -> Points:
         return _held(column(document, name))
 
+    def so_far(name: str) -> Points:
+        return [(0, 0), *points] if (points := column(document, name)) else []
+
     summary = document.summary
     mean, peak = held("power_w"), held("peak_power_w")
     power = [Line("Peak", peak if peak != mean else [], ORANGE), Line("Mean", mean)]
     yield "power", "Power", Axis("Power", ((1e-3, "mW"), (1, "W"), (1e3, "kW"))), power
 
-    total = column(document, "energy_j")
+    total = so_far("energy_j")
     kinds = zip(("GPU", "CPU", "RAM"), PALETTE, strict=False)
-    parts = [Line(kind, column(document, f"{kind.lower()}_energy_j"), colour) for kind, colour in kinds]
+    parts = [Line(kind, so_far(f"{kind.lower()}_energy_j"), colour) for kind, colour in kinds]
     parts = [part for part in parts if part.points]
     lines = parts if len(parts) == 1 else [Line("Total", total, BLACK), *parts]
     yield "energy", "Energy so far", Axis("Energy", _ENERGY), lines

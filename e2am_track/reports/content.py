@@ -218,12 +218,12 @@ def _compute(document: RunDocument) -> Iterator[Part]:
 def _methods(document: RunDocument) -> str:
     s = document.summary
     share = s.measured_share or 0
-    how = f"{text.percent(share)} was measured by hardware sensors and the rest estimated"
-    how = "all was estimated" if share == 0 else "all was measured by hardware sensors" if share >= 0.9995 else how
+    how = f"Hardware sensors measured {text.percent(share)} of this energy"
+    how = "This energy is an estimate" if share == 0 else how if share >= 0.9995 else f"{how}; the rest is an estimate"
     sentences = [
         f"The run took {text.duration(s.duration_s)}{f' on {s.hardware}' if s.hardware else ''} and used "
         f"{'at least ' if s.partial else ''}{text.energy(s.energy_j)}, according to e2am-track.",
-        f"Of this energy, {how}{f' ({s.energy_method})' if s.energy_method else ''}.",
+        f"{how}{f' ({s.energy_method})' if s.energy_method else ''}.",
         s.shared and "Some devices may have done other work at the same time.",
         s.co2_g is not None
         and f"At a carbon intensity of {text.number(s.carbon_intensity_g_per_kwh)} g CO₂e/kWh ({s.location}; "

@@ -26,7 +26,7 @@ const plain = (text, length = 60) =>
 
 function unitFor(units, values) {
   const largest = values.reduce((a, b) => Math.max(a, b), 0);
-  return units.findLast(([size]) => largest >= 3 * size) ?? units[0];
+  return units.findLast(([size]) => largest >= 1.5 * size) ?? units[0];
 }
 
 function offer(select, names) {
@@ -144,7 +144,7 @@ function filter() {
 
 function chooseMetric() {
   const drawable = inGroup().filter((run) => run.curves);
-  view.ticked = new Set([...drawable.filter((run) => run.front), ...drawable].slice(0, 5));
+  view.ticked = new Set(drawable.sort((a, b) => b.front - a.front).slice(0, 5));
   if (!byId("metric").value) byId("curve").value = "power";
   drawCurves();
   return filter();

@@ -11,9 +11,9 @@ from e2am_track import text
 from e2am_track.green.quality import is_loss, scale_of
 from e2am_track.records.stored import StoredRun
 from e2am_track.reports.charts import BLACK, PALETTE, Points, column, fewer
-from e2am_track.reports.content import cost_text, quality_text, started
+from e2am_track.reports.content import quality_text, started
 from e2am_track.reports.markup import Html, asset, tag, whole_page
-from e2am_track.reports.standings import Entry, by_project, caveats, document_of, rank, status_text, totals
+from e2am_track.reports.standings import Entry, by_project, caveats, document_of, rank, status_text, total, totals_text
 from e2am_track.reports.terminal import clip, progress
 
 _CURVE_POINTS = 120
@@ -48,8 +48,7 @@ def render_dashboard(runs: Sequence[StoredRun], curves: int) -> str:
 
 def _overview(entries: Sequence[Entry], projects: dict[str, list[Entry]]) -> list[Html]:
     def figures(own: Sequence[Entry]) -> list[str]:
-        total = totals(own)
-        return [text.energy(total["energy_j"]), text.carbon(total["co2_g"]), cost_text(total["cost"]), f"{len(own):,}"]
+        return [*totals_text(own), f"{len(own):,}"]
 
     labels = ("Energy", "CO₂e", "Cost", "Runs")
     tiles = (
@@ -58,7 +57,7 @@ def _overview(entries: Sequence[Entry], projects: dict[str, list[Entry]]) -> lis
     header = tag("tr", tag("th", "Project"), (tag("th", label, class_="figure") for label in labels))
     rows = (
         tag("tr", tag("td", clip(name, 200)), (tag("td", figure, class_="figure") for figure in figures(own)))
-        for name, own in sorted(projects.items(), key=lambda item: -(totals(item[1])["energy_j"] or 0))
+        for name, own in sorted(projects.items(), key=lambda item: -(total(item[1], "energy_j") or 0))
     )
     table = tag(
         "section", tag("h2", "Projects"), tag("div", tag("table", header, rows, id="projects"), class_="scroll short")

@@ -119,7 +119,7 @@ def _legend(chart: Chart, left: float) -> Iterator[Shape]:
 def _scale(axis: Axis, low: float, high: float, rounded: bool) -> _Scale:
     """Ticks at round numbers of a fitting unit. A `rounded` axis also begins and ends at one."""
     reach = max(abs(low), abs(high))
-    size, unit = next((pair for pair in reversed(axis.units) if reach >= 3 * pair[0]), axis.units[0])
+    size, unit = next((pair for pair in reversed(axis.units) if reach >= 1.5 * pair[0]), axis.units[0])
     low, high = (min(low, 0), max(high, 0)) if axis.from_zero else (low, high)
     if high - low <= max(reach * 1e-6, 1e-30):
         low, high = (low - reach / 20, high + reach / 20) if reach > 1e-30 else (0, size)

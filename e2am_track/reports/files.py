@@ -6,7 +6,7 @@ from e2am_track.records.document import RunDocument
 from e2am_track.records.folder import PAGE, write_file
 from e2am_track.safety import require
 
-PDF = "report.pdf"
+PDF, README = "report.pdf", "README.md"
 
 
 def write_reports(document: RunDocument, folder: Path, *, full: bool, pdf: bool = False) -> None:
@@ -24,7 +24,7 @@ def write_reports(document: RunDocument, folder: Path, *, full: bool, pdf: bool 
         from e2am_track.reports.readme import render_readme
         from e2am_track.reports.sheet import csv_text
 
-        write_file(folder / "README.md", render_readme(report))
+        write_file(folder / README, render_readme(report))
         if rows := compute_rows(document.summary):
             write_file(folder / "compute.csv", csv_text([("part", "flops", "bops"), *rows]))
         for chart in report.charts:

@@ -51,6 +51,17 @@ def _inert(cell: str) -> str:
     return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
 
 
+def claim(folder: Path) -> bytes:
+    """The file as it is, which is about to be replaced. One that another program wrote is first copied aside."""
+    try:
+        content = (folder / LEADERBOARD).read_bytes()
+    except FileNotFoundError:
+        return b""
+    if content and b"pareto" not in content[:16]:
+        write_file(folder / "leaderboard.previous.csv", content)
+    return content
+
+
 def refresh(output_dir: Path, run_dir: Path) -> None:
     """Bring the file in line with the finished runs in `output_dir`, reading only `run_dir` and those it lacks.
 
@@ -60,10 +71,8 @@ def refresh(output_dir: Path, run_dir: Path) -> None:
     own, written = os.fsencode(f"{run_dir.parent.name}/{run_dir.name}"), None
     header = csv_text([COLUMNS]).encode().rstrip()
     # Rows stay bytes, unparsed: at 10,000 runs the file is 8 MB. The last cell of each is its run's folder.
-    listed: dict[bytes, bytes] = {}
-    with suppress(OSError):
-        first, *rest = (output_dir / LEADERBOARD).read_bytes().split(b"\n")
-        listed = {line[line.rfind(b",") + 1 :]: line for line in rest[:-1]} if first == header else {}
+    first, *rest = claim(output_dir).split(b"\n")
+    listed = {line[line.rfind(b",") + 1 :]: line for line in rest[:-1]} if first == header else {}
     # The row of a run that was still going leaves, until the run has finished.
     current = {folder for folder, line in listed.items() if b",running," not in line} - {own}
     while (finished := _finished(output_dir, current)) != written:
@@ -80,7 +89,8 @@ def refresh(output_dir: Path, run_dir: Path) -> None:
 
 def _finished(output_dir: Path, known: set[bytes]) -> set[bytes]:
     """As project/run. Listing is cheap and asking after a file is not, so only new folders are asked."""
-    root, found = os.fsencode(output_dir), set()
+    root = os.fsencode(output_dir)
+    found: set[bytes] = set()
     for project in os.listdir(root):
         with suppress(OSError):
             found.update(map((project + b"/").__add__, os.listdir(os.path.join(root, project))))

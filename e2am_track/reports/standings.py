@@ -16,7 +16,6 @@ from e2am_track.reports.content import cost_text, quality_text
 from e2am_track.reports.sheet import COLUMNS, cells_of, csv_text, point_of, standing
 from e2am_track.reports.terminal import clip, format_table, progress, report_skipped
 
-TOTALS = ("energy_j", "co2_g", "cost")
 _TO_TARGET = "energy_to_target_j"
 
 
@@ -83,11 +82,19 @@ def _included(runs: Sequence[StoredRun]) -> list[bool]:
     return [has_holder(run.summary) for run in runs]
 
 
-def totals(entries: Sequence[Entry]) -> dict[str, float | None]:
-    """Sums that count no run twice. A figure that no run knows is None."""
-    counted = [entry.run.summary for entry in entries if not entry.included]
-    known = {name: [value for s in counted if (value := getattr(s, name)) is not None] for name in TOTALS}
-    return {name: sum(values) if values else None for name, values in known.items()}
+def total(entries: Sequence[Entry], name: str) -> float | None:
+    """The sum of one of the summary's figures, with no run counted twice. None if no run knows it."""
+    known = [
+        value for entry in entries if not entry.included and (value := getattr(entry.run.summary, name)) is not None
+    ]
+    return sum(known) if known else None
+
+
+def totals_text(entries: Sequence[Entry]) -> tuple[str, str, str]:
+    """Energy, carbon and cost."""
+    cost, priced = total(entries, "cost"), sum(entry.run.summary.cost is not None for entry in entries)
+    coverage = f" ({priced:,} of {len(entries):,} priced)" if 0 < priced < len(entries) else ""
+    return text.energy(total(entries, "energy_j")), text.carbon(total(entries, "co2_g")), cost_text(cost) + coverage
 
 
 def by_project(entries: Sequence[Entry]) -> dict[str, list[Entry]]:
@@ -150,9 +157,8 @@ def format_standings(standings: Standings, top: int) -> str:
     """A table for each project, of the `top` runs for each metric and the rest of the front."""
     blocks = []
     for project, entries in by_project(standings.entries).items():
-        total = totals(entries)
-        figures = [text.energy(total["energy_j"]), f"{text.carbon(total['co2_g'])} CO₂e"]
-        figures += [] if total["cost"] is None else [f"cost {cost_text(total['cost'])}"]
+        energy, carbon, cost = totals_text(entries)
+        figures = [energy, f"{carbon} CO₂e", *[f"cost {cost}"] * (cost != text.UNKNOWN)]
         title = f"{clip(project, 80)}: {len(entries):,} run{'s' * (len(entries) > 1)}, {', '.join(figures)}"
         rows = list(_table_rows(entries, standings.target, top))
         notes = [f"Note: {caveat}" for caveat in caveats([entry.run.summary for entry in entries])]

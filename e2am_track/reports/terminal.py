@@ -1,5 +1,6 @@
 """Tables, warnings and progress for a terminal. Stored text is printed as text, never as an escape sequence."""
 
+import math
 import sys
 from collections.abc import Iterable, Iterator, Sequence, Sized
 from time import monotonic
@@ -42,11 +43,13 @@ def progress(items: Iterable[_T], activity: str) -> Iterator[_T]:
     """Counts on stderr once the work has taken a second: in place on a terminal, and a line every 5 s in a log."""
     total = f" of {len(items):,}" if isinstance(items, Sized) else ""
     live, shown = sys.stderr.isatty(), False
-    due = monotonic() + 1
+    due = math.inf
     try:
         for count, item in enumerate(items, 1):
             yield item
-            if monotonic() > due:
+            if count == 1:  # the first item also pays for imports and connections
+                due = monotonic() + 1
+            elif monotonic() > due:
                 print(f"{activity}: {count:,}{total}", end="\r" if live else "\n", file=sys.stderr, flush=True)
                 due, shown = monotonic() + (0.1 if live else 5), True
     finally:

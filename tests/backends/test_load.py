@@ -104,7 +104,7 @@ def test_long_work_shows_progress(monkeypatch, capsys):
     clock = iter(range(0, 100, 2))
     monkeypatch.setattr(terminal, "monotonic", lambda: next(clock))
     assert list(terminal.progress("abc", "Reading runs")) == ["a", "b", "c"]
-    assert capsys.readouterr().err == "Reading runs: 1 of 3\n"
+    assert capsys.readouterr().err == "Reading runs: 2 of 3\n"
 
 
 def test_listing_mlflow_downloads_nothing(add_run, load, client, caplog):

@@ -50,6 +50,14 @@ def short_run():
     yield "Short `monitor()` run with all reports, added to a process", f"{run_s - bare_s:.2f} s"
 
 
+def light_page():
+    folder = store(training(epochs=50))
+    read = f"from e2am_track.records.folder import *; folder = Path({str(folder)!r}); document = read_document(folder)"
+    write = "from e2am_track.reports.files import *; write_reports(document, folder, full=False)"
+    (read_s, _), (write_s, _) = timed(("-c", read), ("-c", f"{read}; {write}"), repeats=5)
+    yield "`report.html` alone, as under autolog, for 50 epochs", f"{1000 * (write_s - read_s):.0f} ms"
+
+
 def record_a_million_samples():
     """Eleven days of a sample and a logged loss a second, with one spike, through the real recorder and journal."""
     import psutil
@@ -142,7 +150,7 @@ def main():
     print("| What | Cost |\n|---|---|")
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
-        for part in (short_run, million_samples, local_runs, mlflow_runs):
+        for part in (short_run, light_page, million_samples, local_runs, mlflow_runs):
             if part.__name__ in sys.argv or len(sys.argv) == 1:
                 for what, cost in part():
                     print(f"| {what} | {cost} |", flush=True)

@@ -129,6 +129,14 @@ def test_a_damaged_file_is_derived_again(edit):
     assert [(row["run_name"], row["quality"]) for row in rows()] == [("old", "0.9"), ("new", "0.5")]
 
 
+def test_another_programs_leaderboard_is_kept():
+    RESULTS.mkdir()
+    SHEET.write_text("model,score\nmine,1\n")
+    finish(brief("first", 10))
+    finish(brief("second", 10))
+    assert (RESULTS / "leaderboard.previous.csv").read_text() == "model,score\nmine,1\n"
+
+
 def test_a_writer_that_overwrites_another_restores_its_row(monkeypatch):
     real = sheet.write_file
 

@@ -67,6 +67,12 @@ def test_another_run_is_never_overwritten(e2am):
     assert metrics(second)["run_name"] == "second"
 
 
+def test_a_projects_own_readme_is_never_overwritten(e2am):
+    Path("README.md").write_text("mine")
+    assert "README.md" in e2am("report", store(brief("run", 1)), "--out", ".", returncode=2).err
+    assert Path("README.md").read_text() == "mine"
+
+
 def test_many_runs_get_folders_that_their_text_cannot_choose(e2am, caplog):
     store(hostile())
     (store(brief("broken", 1)) / "run.json").write_text("{")

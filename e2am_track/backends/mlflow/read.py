@@ -23,7 +23,6 @@ from e2am_track.records.ledger import thin_metrics
 from e2am_track.records.schema import finite
 from e2am_track.records.series import thin
 from e2am_track.records.stored import IMPORTED_METHOD, Skipped, StoredRun
-from e2am_track.reports.terminal import progress
 from e2am_track.run.points import PREFIX
 from e2am_track.safety import did_you_mean, require
 from e2am_track.text import without_secrets
@@ -52,10 +51,7 @@ def read_tracker(name: str, tracking_uri: str | None) -> Iterator[StoredRun | Sk
         client = mlflow.MlflowClient(uri)
         experiment_of = cache(client.get_experiment)
         projects: dict[str, set[str]] = {}  # in each experiment
-        # Runs without e2am come last, to join the project of those with it.
-        for run in sorted(
-            progress(_search(client, name), "Searching MLflow"), key=lambda run: SUMMARY_TAG not in run.data.tags
-        ):
+        for run in _ours_first(_search(client, name)):
             experiment_id, run_id = run.info.experiment_id, run.info.run_id
             source, url = f"mlflow:{run_id}", run_url(uri, experiment_id, run_id)
             known = projects.setdefault(experiment_id, set())
@@ -99,6 +95,17 @@ def _search(client: Any, name: str) -> Iterator[Any]:
         ids = [each.experiment_id for each in experiments]
     for start in range(0, len(ids), 100):  # some servers take no more experiments in one search
         yield from _pages(partial(client.search_runs, ids[start : start + 100]))
+
+
+def _ours_first(runs: Iterator[Any]) -> Iterator[Any]:
+    """Runs made without e2am come last, to join the project of those made with it."""
+    others = []
+    for run in runs:
+        if SUMMARY_TAG in run.data.tags:
+            yield run
+        elif any(map(_GPU_WATTS.fullmatch, run.data.metrics)):
+            others.append(run)
+    yield from others
 
 
 def _pages(search: Any) -> Iterator[Any]:
