@@ -105,7 +105,8 @@ def _run(entry: Entry) -> dict[str, Any]:
         "front": entry.on_front,
         "url": _link(run.url),
         "about": [
-            clip(each, 200) for each in (s.run_id, s.hardware or "", *(f"{k}={v}" for k, v in run.params.items()))
+            clip(each, 200)
+            for each in (s.run_id, s.hardware or "", *(text.without_secrets(f"{k}={v}") for k, v in run.params.items()))
         ],
         "name": (name, name),
         "quality": (s.quality_value if s.quality is None else 100 * s.quality, quality_text(s)),
