@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -24,6 +25,7 @@ os.environ.update(
     WANDB_X_DISABLE_STATS="true",
     WANDB_SILENT="true",
     OMP_NUM_THREADS="1",
+    PYTHONPATH=str(Path(__file__).parents[1]),  # so that scripts can import from tests
 )
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -127,3 +129,19 @@ def mlflow(sqlite_uri, tmp_path):
     mlflow.tracking.fluent._active_experiment_id = None
     for name in ("MLFLOW_EXPERIMENT_ID", "MLFLOW_TRACKING_URI"):
         os.environ.pop(name, None)
+
+
+@pytest.fixture
+def gpus(monkeypatch):
+    """Call it with stand-in cards, and this process has those GPUs."""
+    import pynvml
+
+    from e2am_track.run import active
+    from tests.fake_nvml import FakeNvml
+
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.delenv("CUDA_DEVICE_ORDER", raising=False)
+    monkeypatch.setattr(pynvml, "nvmlLib", None)
+    monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer_cache", {})
+    monkeypatch.setattr(active.process, "sampler", None)
+    return lambda *cards, **options: FakeNvml(list(cards), **options).install()
