@@ -58,6 +58,22 @@ class TrainingSettings:
 
     epochs: int = _setting(1, above=0)
     device: str | None = None
+    task: str | None = _setting(None, choices=("classification", "regression", "other"))
+    mixed_precision: str = _setting("false", choices=("true", "false", "bf16", "fp16"))
+    gradient_accumulation_steps: int = _setting(1, above=0)
+    max_grad_norm: float | None = _setting(None, above=0)
+    seed: int | None = _setting(None, at_least=0)
+    learning_rate: float | None = _setting(None, above=0)
+    scheduler_interval: str | None = _setting(None, choices=("epoch", "step"))
+    early_stopping_patience: int | None = _setting(None, above=0)
+    # Off or unset, each of these leaves things as the user's code made them.
+    tf32: bool = False
+    channels_last: bool = False
+    fused_optimizer: bool = False
+    batch_size: int | None = _setting(None, above=0)
+    num_workers: int | None = _setting(None, at_least=0)
+    compile: bool = False
+    activation_checkpointing: bool = False
 
 
 _Kind = TypeVar("_Kind", Settings, TrainingSettings)
