@@ -149,14 +149,14 @@ def _end(this: _Backward) -> None:
         tally.add(cost)
         if doubt is not None:
             tally.doubt(doubt)
+        trained = reached or ([thread.last] if plan.checkpointing and thread.last else [])
+        samples = 0 if this.create_graph or not trained else _add_samples(tally, trained)
         if this.observer is not None or tally.subject is None or plan not in tally.subject.met:
-            _introduce(tally, plan)
-        if not this.create_graph:
-            _add_samples(tally, reached or ([thread.last] if plan.checkpointing and thread.last else []))
+            _introduce(tally, plan, samples)
         _retire(this, reached)
 
 
-def _introduce(tally: Tally, plan: _Plan) -> None:
+def _introduce(tally: Tally, plan: _Plan, samples: int) -> None:
     for doubt in plan.doubts:
         tally.doubt(doubt)
     if plan.checkpointing:
@@ -165,15 +165,21 @@ def _introduce(tally: Tally, plan: _Plan) -> None:
         note_coverage(tally, loose=True)
     for subject in subjects(tally):
         subject.met.add(plan)
+        subject.find_batch(samples, trained=True)
         subject.find_loss(thread.loss or plan.loss)
 
 
-def _add_samples(tally: Tally, reached: list[Pass]) -> None:
+def _add_samples(tally: Tally, reached: list[Pass]) -> int:
     """Those that entered the first model. Later models, and later turns of a recurrence, see the same ones again."""
+    first = reached[0]
+    if len(reached) > 1:  # an embedding cannot tell its batch from its length, but a sequence-first layer after it can
+        first.samples = next((each.samples for each in reached if each.root.axis), first.samples)
+    samples = first.samples
     for each in reached:
-        if each is reached[0] or (each.is_data and each.kind.model is reached[0].kind.model):
+        if each is first or (each.is_data and each.root is first.root):
             add_batch(tally, each, tally.add_trained)
         each.samples = each.tokens = 0  # a retained graph may be reached again
+    return samples
 
 
 def _retire(this: _Backward, reached: list[Pass]) -> None:

@@ -40,12 +40,16 @@ def _describe_container(value: Any, kind: list[Any], sizes: list[int], depth: in
             sizes += (len(value), sum(item.numel() for item in value if isinstance(item, Tensor)))
     elif isinstance(value, Mapping):
         describe(value.values(), kind, sizes, depth)
-    elif hasattr(type(value), "get_seq_length"):
+    elif _is_cache(value):
         sizes.append(_cached_length(value))
         kind.append(sizes[-1] > 0)
     elif not callable(value):  # a dataclass or a graph batch
         held = getattr(value, "__dict__", {}).values()
         describe([item for item in held if isinstance(item, Tensor | Mapping | list | tuple)], kind, sizes, depth)
+
+
+def _is_cache(value: Any) -> bool:
+    return not isinstance(value, Tensor) and hasattr(type(value), "get_seq_length")
 
 
 def _cached_length(cache: Any) -> int:
@@ -84,8 +88,7 @@ def batch_of(args: tuple[Any, ...], kwargs: Mapping[str, Any], axis: int, embeds
     samples = shape[axis] if len(shape) > 1 else shape[0] if shape and not first.is_floating_point() else 1
     if not embeds or not ((len(shape) == 2 and first.dtype in _IDS) or first is named.get("inputs_embeds")):
         return samples, 0
-    cache = named.get("past_key_values")
-    if hasattr(cache, "get_seq_length") and _cached_length(cache):
+    if any(_is_cache(value) and _cached_length(value) for value in named.values()):
         return 0, shape[0] * shape[1]  # the same samples, continued
     mask = named.get("attention_mask")
     if not isinstance(mask, Tensor) or mask.shape != shape[:2]:

@@ -19,7 +19,7 @@ class Meter:
         self._answers: dict[Sizes, tuple[Cost, Doubt | None]] = {}
         self._counts: dict[Sizes, list[Cost]] = {}
         self._fit: Fit | None = None
-        self._gap = self._until_recount = 1
+        self._gap = self._until_recount = self._patience = 1
         self._surprises = self._agreements = 0
         self._skipped = False
 
@@ -34,7 +34,8 @@ class Meter:
 
     def hurry(self) -> None:
         """Something hints that a call did other work than when it was counted."""
-        self._until_recount = min(self._until_recount, _SAMPLING_GAP)
+        if self._until_recount > self._patience:  # hints that keep coming, as from experts, are followed ever less
+            self._until_recount, self._patience = self._patience, min(_LONGEST_GAP // 4, 2 * self._patience + 1)
 
     def _predict(self, sizes: Sizes) -> tuple[Cost, Doubt | None] | None:
         if len(self._counts) < 2:

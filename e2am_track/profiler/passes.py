@@ -30,7 +30,7 @@ from e2am_track.profiler.hooks import Current
 from e2am_track.profiler.inputs import batch_of, describe
 from e2am_track.profiler.observer import Observer
 from e2am_track.profiler.readback import read_later
-from e2am_track.profiler.roots import Kind, Root, is_real_work
+from e2am_track.profiler.roots import Kind, Root, batch_of_running_layer, is_real_work
 from e2am_track.profiler.subject import precision_facts, subjects
 from e2am_track.profiler.tally import BACKWARD, FORWARD, NOTHING, Cost, Doubt, Tally
 from e2am_track.profiler.uncompiled import see_through, uncompiled
@@ -41,6 +41,7 @@ _SLOT = "_compiled_call_impl"
 _MODULE_CALL = nn.Module._wrapped_call_impl.__code__
 _MAX_KINDS, _MAX_PENDING = 256, 4096
 _LOOSE = ("partial", "part of the model runs outside any module's call, which is seen only in training")
+_FUSED = ("partial", "a compiled model ran no matrix product that could be seen")
 _UNOBSERVED = nullcontext()
 _requires_grad = attrgetter("requires_grad")
 _counting = guarded("counting a forward pass")
@@ -143,7 +144,7 @@ class _Passes:
             if tally is None or this is None:
                 set_eval_frame(compiler)
                 return run(*args, **kwargs)
-            seen = Seen() if this.answer is None else None
+            seen = Seen(this.root) if this.answer is None else None
             try:
                 thread.busy = True
                 with _UNOBSERVED if seen is None else seen.observer:
@@ -155,6 +156,8 @@ class _Passes:
             finally:
                 thread.busy = False
             with _counting:
+                if seen is not None and this.root.sequence_first:
+                    this.samples = seen.samples(args, kwargs)
                 self._end(tally, module, this, seen)
             return result
         finally:
@@ -204,7 +207,7 @@ class _Passes:
             kind = root.kinds[frozen] = Kind(root)
         this.root, this.kind, this.sizes, this.age, this.differentiated = root, kind, tuple(sizes), 0, False
         this.answer = kind.recall(this.sizes)
-        this.samples, tokens = batch_of(args, kwargs, kind.axis, root.embeds)
+        this.samples, tokens = batch_of(args, kwargs, root.axis, root.embeds)
         this.tokens = tokens if isinstance(tokens, int) else read_later(tokens)
         this.start = _get_sequence_nr()
         return this
@@ -223,7 +226,7 @@ class _Passes:
         if doubt is not None:
             tally.doubt(doubt)
         if seen is not None or tally.subject is None or kind not in tally.subject.met:
-            _introduce(tally, module, kind, trains=nodes > 0)
+            _introduce(tally, module, this, trains=nodes > 0)
         if cost[BACKWARD]:  # it ran its own backward pass
             add_batch(tally, this, tally.add_trained)
         elif not tally.has_trained:
@@ -243,13 +246,15 @@ def add_batch(tally: Tally, this: Pass, add: Callable[[int, int], None]) -> None
         tally.later(this.tokens, partial(add, 0))
 
 
-def _introduce(tally: Tally, module: Any, kind: Kind, trains: bool) -> None:
+def _introduce(tally: Tally, module: Any, this: Pass, trains: bool) -> None:
+    kind = this.kind
     for doubt in kind.doubts:
         tally.doubt(doubt)
     for subject in subjects(tally):
         if kind not in subject.met:
             subject.met.add(kind)
             subject.find(module, trains, kind.facts)
+        subject.find_batch(this.samples, trained=False)
     if not trains and not module.training:
         note_coverage(tally, infers=True)
 
@@ -266,7 +271,9 @@ def note_coverage(tally: Tally, infers: bool = False, loose: bool = False) -> No
 class Seen:
     """The operators of one pass."""
 
-    def __init__(self) -> None:
+    def __init__(self, root: Root) -> None:
+        self.root = root
+        self._layer_batch: int | None = None
         self.observer = Observer(self.credit)
         self.cost = list(NOTHING)
         self._by_type: Counter[tuple[torch.device, torch.dtype]] = Counter()
@@ -276,18 +283,31 @@ class Seen:
         self.cost[part] += flops
         self.cost[part + 1] += flops * bits
         self._by_type[args[0].device, args[0].dtype] += flops
+        if self.root.sequence_first and self._layer_batch is None:
+            self._layer_batch = batch_of_running_layer()
 
-    def precision(self, root: Root) -> dict[str, Scalar]:
+    def samples(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
+        """Settles which axis the batch is on, now that the layers have shown it."""
+        if self._layer_batch is None:
+            return batch_of(args, kwargs, self.root.axis, embeds=False)[0]
+        sizes = [batch_of(args, kwargs, axis, embeds=False)[0] for axis in (0, 1)]
+        if sizes.count(self._layer_batch) == 1:
+            self.root.axis = sizes.index(self._layer_batch)
+        return sizes[self.root.axis]
+
+    def precision(self) -> dict[str, Scalar]:
         if not self._by_type:
             return {}
         device, dtype = self._by_type.most_common(1)[0][0]
-        autocast = torch.is_autocast_enabled(device.type) or all(each.dtype != dtype for each in root.weights)
+        autocast = torch.is_autocast_enabled(device.type) or all(each.dtype != dtype for each in self.root.weights)
         return precision_facts(device, dtype, autocast and dtype in (torch.float16, torch.bfloat16))
 
     def teach(self, this: Pass) -> tuple[Cost, Doubt | None]:
         kind, root, cost = this.kind, this.root, tuple(self.cost)
         kind.doubts = tuple({*kind.doubts, *root.doubts, *self.observer.doubts})
-        kind.facts = kind.facts or self.precision(root)
+        if root.compiled and not any(cost) and any(weight.ndim > 1 for weight in root.weights):
+            kind.doubts += (_FUSED,)
+        kind.facts = kind.facts or self.precision()
         kind.wary |= self.observer.value_dependent
         # A compiled model may replay a CUDA graph, in which a recount would see nothing.
         return cost, kind.learn(this.sizes, cost, kind.wary, settled=root.compiled)

@@ -1,6 +1,8 @@
 """What is remembered about a module that is called from outside any other."""
 
 import re
+import sys
+from types import FrameType
 from typing import Any
 
 import torch
@@ -20,6 +22,10 @@ _WRAPS_SEQUENCES = (
     nn.TransformerDecoder,
     nn.TransformerDecoderLayer,
 )
+_SEQUENCE_ARGUMENTS = {
+    **{layer.forward.__code__: "input" for layer in (nn.RNN, nn.LSTM, nn.GRU)},
+    nn.MultiheadAttention.forward.__code__: "query",
+}
 
 
 class Kind(Meter):
@@ -30,7 +36,6 @@ class Kind(Meter):
         self.model = root.token
         self.nodes = 0  # how many autograd nodes the last counted call made
         self.wary = False  # some shape in it follows from the data
-        self.axis = root.axis
         self.facts: dict[str, Scalar] = {}
 
 
@@ -40,6 +45,7 @@ class Root:
     def __init__(self, module: nn.Module, generation: int) -> None:
         self.token = object()
         self.kinds: dict[tuple[Any, ...], Kind] = {}
+        self.axis = 0  # of the batch, in the first input
         self._layout: list[Any] = []
         self.inspect(module, generation)
 
@@ -50,9 +56,9 @@ class Root:
         self.weights = [weight for _, weight in module.named_parameters()]
         self.lazy = any(map(nn.parameter.is_lazy, self.weights))
         layout = [*map(type, modules), *(() if self.lazy else (weight.shape for weight in self.weights))]
-        if layout != self._layout:
-            self._layout, self.kinds = layout, {}
         inner = unwrap(module)
+        if layout != self._layout:
+            self._layout, self.kinds, self.axis = layout, {}, _batch_axis(inner)
         has_weights = bool(self.weights) or isinstance(module, CompiledGraph) or any(map(is_quantised, modules))
         self.is_loss = inner in watched_losses or (not has_weights and bool(_LOSS.search(type(inner).__name__)))
         # A module without weights, such as a metric or an augmentation, matters only if it is differentiated.
@@ -60,7 +66,6 @@ class Root:
         self.is_wrapper = isinstance(module, nn.parallel.DistributedDataParallel)
         self.compiled = any(map(is_compiled, modules))
         self.embeds = any(isinstance(each, nn.Embedding) for each in modules)
-        self.axis = _batch_axis(inner)
         self.sequence_first = any(each.__dict__.get("batch_first") is False for each in modules)
         # transformers switches checkpointing with an attribute of each layer.
         self.switches = next((vars(each) for each in modules[::-1] if "gradient_checkpointing" in vars(each)), {})
@@ -71,6 +76,20 @@ def _batch_axis(module: nn.Module) -> int:
     if not isinstance(module, _TAKES_SEQUENCES + _WRAPS_SEQUENCES):
         return 0
     return int(not next(each.batch_first for each in module.modules() if isinstance(each, _TAKES_SEQUENCES)))
+
+
+def batch_of_running_layer() -> int | None:
+    """The batch size that a sequence-first layer further up the stack was given.
+
+    Only this tells a model that takes (length, batch) from one that transposes its input.
+    """
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        if (name := _SEQUENCE_ARGUMENTS.get(frame.f_code)) and not frame.f_locals["self"].batch_first:
+            data = frame.f_locals[name]
+            return data.shape[1] if isinstance(data, torch.Tensor) and data.ndim == 3 else None
+        frame = frame.f_back
+    return None
 
 
 def _doubts(modules: list[nn.Module]) -> set[Doubt]:

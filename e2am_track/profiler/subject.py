@@ -91,6 +91,7 @@ class Subject:
         self._given: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._found: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._trains = False
+        self._largest_batch = 0
 
     def watch(self, model: nn.Module) -> None:
         watched_models.update((model, unwrap(model)))
@@ -104,6 +105,12 @@ class Subject:
             self._found[id(model)] = model
             self._refresh()
             self._facts.update(facts)
+
+    def find_batch(self, samples: int, trained: bool) -> None:
+        """The batch size is the largest that was trained on, or before any training the first."""
+        if samples and (samples > self._largest_batch if trained else "batch_size" not in self._facts):
+            self._facts["batch_size"] = samples
+            self._largest_batch = samples if trained else 0
 
     def find_loss(self, name: str | None) -> None:
         if name is not None and not self.names_loss:

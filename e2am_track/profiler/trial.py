@@ -27,7 +27,7 @@ from e2am_track.profiler.tally import BACKWARD, NOTHING, Cost, Doubt, flop_total
 
 class _Trial(Seen):
     def __init__(self, model: nn.Module) -> None:
-        super().__init__()
+        super().__init__(Root(model, 0))
         self.forward: Counter[nn.Module] = Counter()
         self.backward: Counter[nn.Module] = Counter()
         self._running = [model]
@@ -63,12 +63,13 @@ def run_trial(
     model = unwrap(model)
     if any(map(nn.parameter.is_lazy, model.parameters())):  # a first call would set its sizes and draw its weights
         model, optimizer = copy.deepcopy((model, optimizer))
-    root, trial = Root(model, 0), _Trial(model)
+    trial = _Trial(model)
+    root = trial.root
     trains = any(each.training for each in model.modules()) and torch.is_grad_enabled()
     found: dict[str, Any] = {"loss": None if loss_fn is None else name_of(loss_fn)}
     cost, doubts, updated = NOTHING, trial.observer.doubts, set()
     with sandbox(model), torch.set_grad_enabled(trains):
-        samples, tokens = batch_of(args, kwargs, root.axis, root.embeds)
+        tokens = batch_of(args, kwargs, root.axis, root.embeds)[1]
         for module in model.modules():
             if not isinstance(module, torch.jit.ScriptModule):
                 trial.follow(module)
@@ -92,14 +93,14 @@ def run_trial(
         if update is None:
             doubts.add(("partial", f"the update of {found['optimizer']} has no formula"))
         cost = plus(cost, update or NOTHING)
-    found |= model_facts([model]) | trial.precision(root) | flop_totals(plus(cost, tuple(trial.cost)))
+    found |= model_facts([model]) | trial.precision() | flop_totals(plus(cost, tuple(trial.cost)))
     return ComputeReport(
         system=_system(root),
         modules=_module_costs(model, trial),
         flops_label="partial" if doubts else "counted",
         flops_reason="; ".join(sorted(reason for _, reason in doubts)) or None,
         inputs=", ".join(" × ".join(map(str, each.shape)) for each in tensors_in((args, kwargs)) if not each.is_nested),
-        samples=samples or None,
+        samples=trial.samples(args, kwargs) or None,
         tokens=int(tokens) or None,
         macs=found.get("forward_flops", 0) // 2,
         **{name: value for name, value in found.items() if name in ComputeReport.__dataclass_fields__},
