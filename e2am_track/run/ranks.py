@@ -80,8 +80,6 @@ class Ranks:
 
     def wait_for_followers(self, patient: bool) -> None:
         """Until each has posted its last figures, has fallen silent, or has taken too long."""
-        with self._run.sampler.lock:
-            self.look_for_launch()
         if self._launch is None:
             return
         if self._is_multi_node_torchrun() and len(self._followers) < self.size - 1:

@@ -48,7 +48,7 @@ class Recorder:
         self._tick_from = self._row_from = (first, 0.0)  # a sample and the energy at it
         self._peaks: dict[str, float] = {}
         self._busy: list[float] = []
-        self._readings = 1
+        self._readings, self._is_ticked = 1, False
         self._stepped_at = tally.last_step_at
         self._described: dict[str, Any] = {}
         self._unwritten: list[Record] = [ledger.start]
@@ -80,7 +80,7 @@ class Recorder:
 
     def on_sample(self, sample: Sample) -> None:
         self.meter.advance(sample, self.share)
-        self._totals = self._all_totals()
+        self._totals, self._is_ticked = self._all_totals(), False
         self.timeline.add(sample.at, sum(device.energy_j for device in self._totals.devices))
         self.notes.settle()
         if sample.at >= self.due_at:
@@ -93,16 +93,19 @@ class Recorder:
 
     def flush(self) -> None:
         """Record everything up to the latest sample."""
-        if self.meter.latest is not self._tick_from[0] or not self.ledger.sample:
+        if not self._is_ticked:
             self._tick()
         self._write_row()
 
     def end(self, status: str, error: str | None) -> None:
+        if self.contributors:  # they may have reported since the last sample
+            self._totals, self._is_ticked = self._all_totals(), False
+            self.timeline.correct(sum(device.energy_j for device in self._totals.devices))
         if not self._to_last_step or not self.ledger.sample:
             self.notes.close_all(self.age_s, self.timeline.latest[1])
         self.flush()
         # Counts can still grow after the last row: by a last validation pass, or by a rank that ended after us.
-        totals, last = self._all_totals(), self.ledger.sample
+        totals, last = self._totals, self.ledger.sample
         final = totals.counts | {"partial": totals.partial, "ranks": totals.ranks}
         self.notes.close_all(last["time_s"], last["energy_j"])
         self.describe("compute", self._tally.details())
@@ -127,7 +130,7 @@ class Recorder:
     def _tick(self) -> None:
         sample, energy_j = self.meter.latest, self.timeline.latest[1]
         before, self._tick_from = self._tick_from[0], (sample, energy_j)
-        self._readings += 1
+        self._readings, self._is_ticked = self._readings + 1, True
         # Over a sliver of time, one jump of a counter would look like a spike.
         self.power_w = self.timeline.power_w(min(self.age_s, max(sample.at - before.at, min(self._interval_s, 0.5))))
         gpus = [reading for reading in sample.readings if reading.kind == "gpu" and reading.scope]

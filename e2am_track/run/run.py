@@ -258,19 +258,19 @@ class Run:
         if status != "interrupted":  # Ctrl-C must not wait for a stuck kernel
             with suppress(RuntimeError):  # a CUDA error is the user's to see
                 finish_queued_work()
-        self.ranks.wait_for_followers(patient=status in ("completed", "stopped"))
         with self.sampler.lock:
             self._is_open, self.tally.on_step = False, None
             try:
-                with guarded("reading the sensors"):
-                    self.sampler.sample()
-                self.recorder.describe("system", library_versions() | self.sampler.gpu_facts())
-                if status != "completed" or self.recorder.age_s >= self._discard_under_s:
-                    self._keep()
-                self.recorder.end(status, error)
+                self._sample()
+                self.ranks.look_for_launch()
             finally:
                 self.sampler.remove(self.recorder)
                 active.leave(self)
+        self.ranks.wait_for_followers(patient=status in ("completed", "stopped"))
+        with self.sampler.lock:
+            if status != "completed" or self.recorder.age_s >= self._discard_under_s:
+                self._keep()
+            self.recorder.end(status, error)
         active.profiler_hooks.release(self)
         for action in self.at_end:
             action()
@@ -300,13 +300,16 @@ class Run:
             self.budget.update(self.tally.steps, self.outbox.earlier)
 
     def _document_so_far(self, status: str = "running", brief: bool = False) -> RunDocument:
-        if self._is_open:
-            with self.sampler.lock, guarded("reading the sensors"):
-                if self._is_open:
-                    self.sampler.sample()
-                    self.recorder.describe("system", library_versions() | self.sampler.gpu_facts())
-                    self.recorder.flush()
+        with self.sampler.lock:
+            if self._is_open:
+                self._sample()
+                self.recorder.flush()
         return self.recorder.ledger.document(status, brief)
+
+    def _sample(self) -> None:
+        with guarded("reading the sensors"):
+            self.sampler.sample()
+            self.recorder.describe("system", library_versions() | self.sampler.gpu_facts())
 
     def _note(self, kind: str, payload: Any) -> None:
         for run in self._audience:

@@ -16,6 +16,9 @@ class Timeline:
         self._ats.append(at)
         self._energies_j.append(energy_j)
 
+    def correct(self, energy_j: float) -> None:
+        self._energies_j[-1] = energy_j
+
     @property
     def latest(self) -> tuple[float, float]:
         return self._ats[-1], self._energies_j[-1]
