@@ -20,7 +20,12 @@ _BUILT_IN = {
     "discord": ("discord", "DiscordSink"),
 }
 # The user's module, and the tracker whose `watch` module knows it.
-_WATCHED = {"mlflow": "mlflow"}
+_WATCHED = {
+    "mlflow": "mlflow",
+    "wandb": "wandb",
+    "torch.utils.tensorboard.writer": "tensorboard",
+    "tensorboardX.writer": "tensorboard",
+}
 
 
 class Listener(Protocol):
@@ -28,9 +33,16 @@ class Listener(Protocol):
 
     def started(self, sink: Sink, name: str | None) -> None: ...
 
+    def is_followed(self, target: str) -> bool:
+        """Whether a run publishes to it."""
+
+    def abandoned(self, target: str) -> None:
+        """It was never ended, but another training seems to have taken its place."""
+
     def ending(self, target: str, status: str | None = None, error: BaseException | None = None) -> None: ...
 
-    def logged(self, target: str, metrics: dict[str, Any], step: int | None) -> None: ...
+    def logged(self, target: str, metrics: dict[str, Any], step: int | None) -> bool:
+        """Whether a run took them."""
 
     def configured(self, target: str, params: dict[str, Any]) -> None: ...
 

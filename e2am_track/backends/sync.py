@@ -26,8 +26,7 @@ def pending_deliveries(run_dir: Path, new_sinks: Sequence[Sink]) -> Iterator[Del
         document = ledger.document("killed")
         for path, state in unfinished.items():
             delivery = Delivery(sink_class(state["sink"])(**state["address"]).bind(), ledger, path)
-            delivery.restore(state)
-            delivery.close(document)
+            delivery.restore(state, document)
             yield delivery
         for number, sink in enumerate(wanted, len(states)):
             delivery = Delivery(sink.bind(), ledger, state_path(journal, number, sink))
@@ -42,3 +41,4 @@ def deliver(delivery: Delivery) -> None:
             delivery.advance()
         except Rejected:  # given up after a few attempts, so this ends
             time.sleep(0.2)
+    delivery.sink.flush(exiting=True)

@@ -39,7 +39,8 @@ def sync(
                 raise ConnectionError("not tried, as it has just failed three times")
             deliver(delivery)
             failures_in_a_row[delivery.sink.service] = 0
-            print(printable(f"{name}: sent to {delivery.sink.name} {delivery.sink.link or ''}"))
+            outcome = "left as it is, as it has since been continued in" if delivery.is_outdated else "sent to"
+            print(printable(f"{name}: {outcome} {delivery.sink.name} {delivery.sink.link or ''}"))
         except Exception as error:
             failures_in_a_row[delivery.sink.service] += 1
             failures.append(f"{name}: not sent to {delivery.sink.name}: {error}")

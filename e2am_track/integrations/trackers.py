@@ -12,15 +12,22 @@ from e2am_track.run.sink import Sink
 from e2am_track.safety import guarded
 
 _SET_UP_S = 60.0  # a tracker run that starts this soon, before any step, is for the same training
+# Writers are made late, closed early or never, and their folder can be added to at any time. So where anything else
+# says when a training begins and ends, a writer goes along with that.
+_WRITER = "tensorboard"
 
 
 class _Listener:
     def __init__(self) -> None:
         self.start_run: Callable[[Sink, str | None], object] | None = None  # set while autolog is on
         self.open_to_trackers: set[Run] = set()
+        self.closed_writers: dict[Run, set[str]] = {}  # the targets of those that a run still publishes to
 
     def started(self, sink: Sink, name: str | None) -> None:
         run = active.enclosing_run()
+        if run is not None and sink.name == _WRITER:
+            for target in self.closed_writers.pop(run, set()) - {sink.target}:
+                run.release(target)
         if sink.target is None or publisher_of(sink.target) or (run and run.ranks.is_follower):
             return
         if run is not None and self._is_same_training(run, sink):
@@ -28,28 +35,60 @@ class _Listener:
         elif self.start_run is not None:
             self.start_run(sink, name)
 
+    def is_followed(self, target: str) -> bool:
+        return publisher_of(target) is not None
+
+    def abandoned(self, target: str) -> None:
+        if (run := publisher_of(target)) is not None and self._ends_with(run, target):
+            self.ending(target)
+
     def ending(self, target: str, status: str | None = None, error: BaseException | None = None) -> None:
         if (run := publisher_of(target)) is None:
             return
-        if run.origin is Origin.TRACKER and all(sink.target in (None, target) for sink in run.outbox.open_sinks):
+        sinks = [sink for sink in run.outbox.open_sinks if sink.target == target]
+        _take_params(run, sinks)
+        if self._ends_with(run, target):
+            for inner in reversed(active.process.runs):
+                if inner.parent is run and inner.origin is Origin.TRACKER and self._joined(inner) == {_WRITER}:
+                    inner.finish(status, error)
             run.finish(status, error)
+        elif any(sink.name == _WRITER for sink in sinks):
+            self.closed_writers.setdefault(run, set()).add(target)
         else:
             run.release(target, status, error)
 
-    def logged(self, target: str, metrics: dict[str, Any], step: int | None) -> None:
+    def logged(self, target: str, metrics: dict[str, Any], step: int | None) -> bool:
         if (run := publisher_of(target)) is not None:
             run.observe(metrics, step)
+        return run is not None
 
     def configured(self, target: str, params: dict[str, Any]) -> None:
         if (run := publisher_of(target)) is not None:
             run.log_params(params)
+
+    def forget(self, run: Run) -> None:
+        self.open_to_trackers.discard(run)
+        self.closed_writers.pop(run, None)
 
     def _is_same_training(self, run: Run, sink: Sink) -> bool:
         if run not in self.open_to_trackers or any(other.name == sink.name for other in run.outbox.sinks):
             return False
         if run.origin is Origin.BLOCK and self.start_run is not None:
             return False  # under autolog it gets a run of its own, as each trial inside a block around a sweep must
-        return run.origin is Origin.FIT or (not run.tally.steps and run.recorder.age_s < _SET_UP_S)
+        if run.origin is Origin.FIT or sink.name == _WRITER:
+            return True
+        return not run.tally.steps and run.recorder.age_s < _SET_UP_S
+
+    def _joined(self, run: Run, besides: str | None = None) -> set[str]:
+        """The names of the trackers in which it has joined a run that is still open."""
+        ignored = {None, besides, *self.closed_writers.get(run, ())}
+        return {sink.name for sink in run.outbox.open_sinks if sink.target not in ignored}
+
+    def _ends_with(self, run: Run, target: str) -> bool:
+        if run.origin is not Origin.TRACKER:
+            return False
+        others = self._joined(run, besides=target)
+        return not others or (others == {_WRITER} and run.outbox.sinks[0].name != _WRITER)
 
 
 listener = _Listener()
@@ -58,17 +97,19 @@ watchers = SharedPatches(lambda patches: watch_trackers(patches, listener))
 
 def start_run(settings: Settings, sinks: Sequence[Sink], join_trackers: bool, origin: Origin, **options: Any) -> Run:
     """A run that publishes to `sinks`, to the environment's notifiers and, if asked, to the user's tracker runs."""
-    if active.enclosing_run() is None and family.find_ancestor() is None:  # or each trial of a sweep would notify
-        sinks = [*sinks, *notifiers_from_environment(besides=sinks)]
+    # A sweep's workers cannot tell each other what they have posted, so only the process at its top notifies.
+    if (notifiers := notifiers_from_environment(besides=sinks)) and family.find_ancestor() is None:
+        sinks = [*sinks, *notifiers]
     bound = [sink.bind() for sink in sinks]
     if join_trackers:
         bound += [sink for sink, _ in active_tracker_runs()]
     by_target = {sink.target or id(sink): sink for sink in reversed(bound)}
     run = Run(settings, list(by_target.values())[::-1], origin, **options)
+    _take_params(run, bound)
     watchers.hold(run)
     if join_trackers:
         listener.open_to_trackers.add(run)
-    run.at_end += [lambda: listener.open_to_trackers.discard(run), lambda: watchers.release(run)]
+    run.at_end += [lambda: listener.forget(run), lambda: watchers.release(run)]
     return run
 
 
@@ -77,4 +118,12 @@ def join(run: Run, sink: Sink) -> None:
     with guarded(f"joining the {sink.name} run"):
         if not run.ranks.is_follower and (sink.target is None or publisher_of(sink.target) is None):
             run.outbox.add(sink)
+            _take_params(run, [sink])
             active.finish_at_exit()
+
+
+def _take_params(run: Run, sinks: Sequence[Sink]) -> None:
+    for sink in sinks:
+        with guarded(f"reading the {sink.name} run's parameters"):
+            if params := sink.params():
+                run.log_params(params)

@@ -1,5 +1,6 @@
 """The sinks of one run."""
 
+import time
 from pathlib import Path
 
 from e2am_track.patches import after_fork
@@ -8,8 +9,10 @@ from e2am_track.records.ledger import Ledger
 from e2am_track.run.courier import courier_of
 from e2am_track.run.delivery import Delivery, state_path
 from e2am_track.run.sink import Sink
+from e2am_track.safety import guarded
 
-_targets_seen: set[str | None] = set()
+_LINK_WAIT_S = 1.5
+_targets_seen: set[str] = set()
 after_fork(_targets_seen.clear)
 
 
@@ -34,11 +37,12 @@ class Outbox:
         return next((each.earlier.summary for each in self._resumed if each.earlier), None)
 
     def add(self, sink: Sink) -> None:
-        delivery = Delivery(sink, self._ledger, None)
+        delivery = Delivery(sink, self._ledger, None, self._links)
         self._deliveries.append(delivery)
         if sink.target not in _targets_seen:
             self._resumed.append(delivery)
-        _targets_seen.add(sink.target)
+        if sink.target is not None:
+            _targets_seen.add(sink.target)
         if self._journal_path is not None:
             self._dispatch(delivery, self._journal_path)
 
@@ -57,10 +61,19 @@ class Outbox:
         closing = [each for each in self._deliveries if each.document is None and target in (None, each.sink.target)]
         for delivery in closing:
             delivery.close(document)
-        self.hurry()
+            courier_of(delivery).hurry()
         return closing if self._journal_path else []
 
     def _dispatch(self, delivery: Delivery, journal_path: Path) -> None:
         delivery.path = state_path(journal_path, self._deliveries.index(delivery), delivery.sink)
-        delivery.save()
-        courier_of(delivery).add(delivery)
+        with guarded(f"starting to deliver to {delivery.sink.name}"):
+            delivery.save()
+            courier_of(delivery).add(delivery)
+
+    def _links(self, asking: Delivery) -> dict[str, str]:
+        """A notifier gives the trackers a moment to make their runs, which a very short run would end without."""
+        others, deadline_at = [each for each in self._deliveries if each is not asking], time.monotonic() + _LINK_WAIT_S
+        for each in others:
+            if not asking.is_saved and each.is_saved and courier_of(each).health == "well":
+                each.tried.wait(deadline_at - time.monotonic())
+        return {each.sink.name: each.sink.link for each in others if each.sink.link}

@@ -1,5 +1,7 @@
 """What a tracker or a notifier implements. The built-in sinks use nothing that a third party's cannot."""
 
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from e2am_track.records.document import RunDocument, Summary
@@ -16,18 +18,20 @@ class Point(NamedTuple):
 
 
 class Rejected(Exception):
-    """The service understood and said no. After three of these the call is given up, and delivery goes on."""
+    """The service understood and said no. After three of these, what it refuses is left out and delivery goes on."""
 
 
 class Sink:
-    """Override what you need. `bind` runs on the user's thread and the rest on a background one, one call at a time.
+    """Override what you need. `bind` and `params` run on the user's thread.
 
-    A call that raises is repeated later with the same arguments. It may block: training does not wait for it.
+    `open` and those after it run on a background thread, one call at a time. They may block, as training does not
+    wait for them, and one that raises is repeated later.
     """
 
     name = "sink"  # as in `sinks=["name"]`, and the name of its `e2am_track.sinks` entry point
     target: str | None = None  # the tracker run that it joins, so that two of our runs never publish to one at once
     link: str | None = None  # where people find that run: a web address, or else words; free of secrets
+    links: Mapping[str, str] = MappingProxyType({})  # the run's other sinks' `link`, set before `notify` and `finish`
 
     @property
     def service(self) -> str:
@@ -42,6 +46,10 @@ class Sink:
         """JSON keyword arguments, free of secrets, from which `e2am sync` can make this sink again. None: never."""
         return None
 
+    def params(self) -> Mapping[str, Any]:
+        """The hyperparameters that the joined tracker run holds, as far as they are known without the network."""
+        return {}
+
     def open(self, document: RunDocument) -> RunDocument | None:
         """Make the tracker run if there is none. Return what it holds from earlier sessions, to be continued."""
         return None
@@ -54,6 +62,10 @@ class Sink:
 
     def finish(self, document: RunDocument) -> None:
         """Take the final document. Every point has been written."""
+
+    def flush(self, exiting: bool) -> bool:
+        """Do what the end of the run need not wait for. Called after `finish`, now and then, until it returns True."""
+        return True
 
 
 def stored_files(document: RunDocument) -> dict[str, str]:

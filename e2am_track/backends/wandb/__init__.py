@@ -1,0 +1,1 @@
+"""Weights & Biases: writes to a run, reads runs back, and notices the user's."""

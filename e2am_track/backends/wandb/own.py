@@ -1,0 +1,71 @@
+"""The W&B runs that we make, kept apart from the user's."""
+
+import os
+import sys
+import threading
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+from e2am_track.patches import Patches
+from e2am_track.records.document import Summary
+
+# We are not asked to record the machine or the terminal, only to publish.
+_QUIET = {"x_disable_stats": True, "console": "off", "silent": True}
+_thread = threading.local()
+
+
+def is_starting() -> bool:
+    """Whether the run that this thread is making is ours."""
+    return getattr(_thread, "is_starting", False)
+
+
+def users_runs() -> list[Any]:
+    """Those open in this process, oldest first. `wandb.run` alone misses any made with `reinit="create_new"`."""
+    setup = getattr(sys.modules.get("wandb.sdk.wandb_setup"), "_singleton", None)
+    return [run for run in getattr(setup, "_active_runs", ()) if run._init_pid == os.getpid()]
+
+
+def users_run() -> Any:
+    runs, global_run = users_runs(), getattr(sys.modules.get("wandb"), "run", None)
+    return global_run if global_run in runs else runs[-1] if runs else None
+
+
+def start(summary: Summary, options: dict[str, Any]) -> Any:
+    import wandb
+
+    given = options.get("settings") or {}
+    given = given if isinstance(given, dict) else {name: getattr(given, name) for name in given.model_fields_set}
+    defaults = {
+        "project": "e2am" if summary.project == Summary.project else _valid_project(summary.project),
+        "name": summary.run_name,
+        "id": summary.run_id[:12],  # the same at each attempt, so that one which half succeeded leaves no second run
+        "resume": None if options["mode"] in ("offline", "dryrun") else "allow",
+    }
+    known = {name: value for name, value in options.items() if value is not None}
+    _hide_ours()
+    _thread.is_starting = True
+    try:
+        return wandb.init(**defaults | known | {"reinit": "create_new", "settings": _QUIET | given})
+    finally:
+        _thread.is_starting = False
+
+
+def finish(run: Any, exit_code: int) -> None:
+    run.finish(exit_code)
+
+
+@cache
+def _hide_ours() -> None:
+    """A later `wandb.init()` of the user's would otherwise return our run, or finish it."""
+    from wandb.sdk.wandb_setup import _WandbSetup
+
+    def add(original: Callable[..., None], *args: Any) -> None:
+        if not is_starting():
+            original(*args)
+
+    Patches().wrap(_WandbSetup, "add_active_run", add)
+
+
+def _valid_project(name: str) -> str:
+    return "".join("-" if character in "/\\#?%:" else character for character in name)[:128]
