@@ -36,8 +36,9 @@ class Engine:
         if isinstance(loss_fn, nn.Module):
             loss_fn.to(device)
         self.optimizer = _prepared(optimizer or torch.optim.AdamW(model.parameters()), settings)
-        self.scheduler = scheduler if scheduler is None or hasattr(scheduler, "step") else scheduler(self.optimizer)
-        self._schedules_steps = (settings.scheduler_interval or _usual_interval(self.scheduler)) == "step"
+        is_made = scheduler is None or (hasattr(scheduler, "step") and not isinstance(scheduler, type))
+        self.scheduler = scheduler if is_made else scheduler(self.optimizer)
+        self._schedules_steps = _counts_steps(self.scheduler, settings.scheduler_interval)
         self._objective = Objective(model, loss_fn, settings.task)
         self.autocast_type = dtype = switches.autocast_type(settings.mixed_precision, device)
         self._autocast = None if dtype is None else partial(torch.autocast, device.type, dtype)
@@ -129,7 +130,7 @@ class Engine:
         else:
             scaler.step(optimizer)
             scaler.update()
-        if self._schedules_steps and self.scheduler is not None:
+        if self._schedules_steps:
             self.scheduler.step()
 
 
@@ -143,9 +144,13 @@ def _prepared(optimizer: Any, settings: TrainingSettings) -> Any:
     return optimizer
 
 
-def _usual_interval(scheduler: Any) -> str:
-    """Cycles count steps, and so do the schedules of transformers."""
+def _counts_steps(scheduler: Any, interval: str | None) -> bool:
+    """Unless told: cycles do, and so do the schedules of transformers."""
+    if scheduler is None or isinstance(scheduler, lr_scheduler.ReduceLROnPlateau):
+        return False
+    if interval is not None:
+        return interval == "step"
     parts = getattr(scheduler, "_schedulers", None) or [scheduler]
     rules = [getattr(rule, "func", rule) for part in parts for rule in getattr(part, "lr_lambdas", ())]
     cycles = any(isinstance(part, lr_scheduler.OneCycleLR | lr_scheduler.CyclicLR) for part in parts)
-    return "step" if cycles or any(rule.__module__.startswith("transformers.") for rule in rules) else "epoch"
+    return cycles or any(str(getattr(rule, "__module__", "")).startswith("transformers.") for rule in rules)

@@ -30,18 +30,21 @@ _TRAINING, _RUN = TrainingSettings.__dataclass_fields__, Settings.__dataclass_fi
 
 
 def training_settings(arguments: dict[str, Any]) -> TrainingSettings:
-    """From the Trainer's keyword arguments, among which may be a run's settings and `config`."""
-    known = [*_TRAINING, *_RUN, "config"]
+    """From among the Trainer's keyword arguments."""
+    known = [*_TRAINING, *_RUN, "config", "scheduler", "callbacks", "sinks"]
     for name in arguments.keys() - known:
         raise ValueError(f"Unknown setting {name!r}.{did_you_mean(name, known)}")
-    own = {name: value for name, value in arguments.items() if name not in _RUN}
+    own = {name: value for name, value in arguments.items() if name in _TRAINING or name == "config"}
     for name, kind in (("mixed_precision", bool), ("device", torch.device)):
         if isinstance(own.get(name), kind):
             own[name] = str(own[name])
     return load_settings(TrainingSettings, own)
 
 
-def seed_everything(seed: int) -> None:
+def seed_everything(seed: int | None, rank: int = 0) -> None:
+    if seed is None:
+        return
+    seed += rank
     random.seed(seed)
     torch.manual_seed(seed)
     with suppress(ImportError):
@@ -100,8 +103,7 @@ class Trainer:
     def fit(self) -> FitResult:
         """Train for `epochs`, or until a budget or a callback stops it. Each call is a run of its own."""
         self.should_stop, self.history = False, []
-        if self.settings.seed is not None:
-            seed_everything(self.settings.seed + self._world.rank)
+        seed_everything(self.settings.seed, self._world.rank)
         with self._monitor().start(type(unwrap(self.model)).__name__) as run:
             self.run = run
             batches = loaders.length_of(self.train_loader)
@@ -160,7 +162,7 @@ class Trainer:
         used = vars(settings) | {"mixed_precision": precision, "early_stopping_patience": next(stoppers, None)}
         run.add_settings(used)
         found = {"learning_rate": self._learning_rate(), "batch_size": getattr(self.train_loader, "batch_size", None)}
-        run.log_params({name: value for name, value in (used | found).items() if value not in (None, False)})
+        run.log_params({name: value for name, value in (used | found).items() if value is not None})
         run.tally.watch(self.model, self.optimizer, self.loss_fn)
         if batches:
             run.plan(settings.epochs * math.ceil(batches / settings.gradient_accumulation_steps))
@@ -200,7 +202,7 @@ class Trainer:
             if run.should_stop() or (self.should_stop and is_alone):
                 break
             if time.monotonic() >= bar.due_at:
-                bar.draw(epoch, scores.batches)
+                bar.draw(epoch, scores.batches, scores.recent_loss())
         return self._metrics(scores, "train", "batch_time_s", started_at)
 
     def _groups(self, epoch: int) -> Iterator[list[Any]]:

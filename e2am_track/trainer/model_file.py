@@ -54,9 +54,7 @@ class ModelFile:
 
     def trainer(self, **arguments: Any) -> Trainer:
         """A Trainer for a new model. `arguments` are its keyword arguments; `seed` covers the initial weights too."""
-        settings = {name: value for name, value in arguments.items() if name not in ("callbacks", "sinks")}
-        if (seed := training_settings(settings).seed) is not None:
-            seed_everything(seed)
+        seed_everything(training_settings(arguments).seed)
         model, (train, validation) = self.model(), self.loaders()
         optimizer = self._function("get_optimizer")(model) if hasattr(self.module, "get_optimizer") else None
         loss_fn = self._function("get_loss")() if hasattr(self.module, "get_loss") else None
@@ -72,11 +70,7 @@ class ModelFile:
 
 def build_trainer(path: str | os.PathLike[str], **arguments: Any) -> Trainer:
     """`ModelFile(path).trainer(...)`, with bad settings refused, and `seed` set, before the file runs."""
-    settings = training_settings(
-        {name: value for name, value in arguments.items() if name not in ("callbacks", "sinks")}
-    )
-    if settings.seed is not None:
-        seed_everything(settings.seed)
+    seed_everything(training_settings(arguments).seed)
     return ModelFile(path).trainer(**arguments)
 
 

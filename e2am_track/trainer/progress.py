@@ -10,7 +10,7 @@ from e2am_track.run import closing
 from e2am_track.run.run import Run
 
 _REDRAW_S = 0.25
-_BAR_CELLS = 16
+_BAR_CELLS = 10
 _SHOWN = ("train_loss", "val_loss", "val_accuracy", "val_r2")
 
 
@@ -21,7 +21,7 @@ class ProgressBar:
         self.due_at = 0.0 if is_shown and is_live else float("inf")  # on the monotonic clock
         self._started_at, self._width = time.monotonic(), 0
 
-    def draw(self, epoch: int, batches: int) -> None:
+    def draw(self, epoch: int, batches: int, loss: float | None) -> None:
         self.due_at = time.monotonic() + _REDRAW_S
         done = f"batch {batches:,}"
         if self._batches:
@@ -29,6 +29,8 @@ class ProgressBar:
             done = f"[{'#' * filled:-<{_BAR_CELLS}}] {batches:,}/{self._batches:,}"
         power_w, energy_j, forecast = self._run.progress()
         parts = [f"Epoch {epoch}/{self._epochs} {done}"]
+        if loss is not None:
+            parts.append(f"loss {loss:.3g}")
         if power_w is not None:
             parts += [text.si(power_w, "W"), text.energy(energy_j)]
         if forecast is not None:

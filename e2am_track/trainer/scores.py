@@ -2,12 +2,14 @@
 
 import math
 import re
+import struct
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from e2am_track.profiler.readback import read_later
 from e2am_track.profiler.subject import name_of
 from e2am_track.trainer.batches import class_axis
 
@@ -26,16 +28,17 @@ class Scores:
         self._threshold = 0.5 if self._loss_name in ("BCELoss", "binary_cross_entropy") else 0.0
         self._float = torch.float32 if device.type == "mps" else torch.float64
         self.samples = self.batches = 0
-        self.loss_sum = torch.zeros((), dtype=self._float, device=device)
+        self._loss_sum = torch.zeros((), dtype=self._float, device=device)
         self._kind: str | None = None
         self._classes = self._held_values = 0
         self._predicted: list[Tensor] = []
         self._actual: list[Tensor] = []
         self._sums: Totals = {}
+        self._read_loss: Callable[[], int | None] = lambda: None
 
     def add(self, loss: Tensor, output: Tensor | None, target: Any, samples: int) -> None:
         """`loss` is the batch's mean, detached."""
-        self.loss_sum.add_(loss, alpha=samples)
+        self._loss_sum.add_(loss, alpha=samples)
         self.samples += samples
         self.batches += 1
         if output is None or not isinstance(target, Tensor):
@@ -59,10 +62,17 @@ class Scores:
         if len(self._actual) >= _MAX_HELD_BATCHES or self._held_values >= _MAX_HELD_VALUES:
             self._reduce()
 
+    def recent_loss(self) -> float | None:
+        """The mean so far, without waiting for the device: from a GPU, as it was at the call before."""
+        before = self._read_loss()
+        self._read_loss = read_later((self._loss_sum / self.samples).float().view(torch.int32).long() & 0xFFFFFFFF)
+        bits = self._read_loss() or before
+        return None if bits is None else struct.unpack("f", struct.pack("I", bits))[0]
+
     def totals(self) -> Totals:
         """Waits for the device."""
         self._reduce()
-        sums = self._sums | {"loss": self.loss_sum, "samples": torch.tensor(self.samples)}
+        sums = self._sums | {"loss": self._loss_sum, "samples": torch.tensor(self.samples)}
         return {name: total.cpu().double() for name, total in sums.items()}
 
     def _choose(self, output: Tensor, target: Tensor) -> str:
