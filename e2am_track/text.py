@@ -44,6 +44,13 @@ def duration(duration_s: float | None) -> str:
     return f"{days} d {hours} h" if days else f"{hours} h {minutes} min" if hours else f"{minutes} min {seconds} s"
 
 
+def basis(measured_share: float | None, shared: bool) -> str:
+    """How an energy figure was obtained."""
+    share = measured_share or 0
+    obtained = "estimated" if not share else "measured" if share > 0.995 else f"{percent(share)} measured"
+    return obtained + ", includes shared devices" * shared
+
+
 def printable(text: object) -> str:
     """One line that cannot move a terminal's cursor, change its colours or reorder what follows."""
     return "".join(character if character.isprintable() else " " for character in str(text))

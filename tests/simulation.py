@@ -6,7 +6,7 @@ from e2am_track.records.folder import JOURNAL
 from e2am_track.records.journal import Journal
 from e2am_track.records.ledger import Ledger
 from e2am_track.run.notes import Stretch
-from e2am_track.run.opening import start_record
+from e2am_track.run.opening import Place, start_record
 from e2am_track.run.recorder import Recorder
 from e2am_track.sampler.reading import Method, Reading, Sample
 
@@ -15,7 +15,7 @@ class Simulation:
     def __init__(self, run_dir, settings=None):
         settings = settings or Settings(interval_s=0.5)
         self.now, self.counter_j = 1.0, 0.0
-        self.ledger = Ledger(start_record(settings, "0" * 32, "simulated", None, self.now))
+        self.ledger = Ledger(start_record(settings, Place("0" * 32, "simulated", None, run_dir), self.now))
         self.recorder = Recorder(self.ledger, self._sample(), Tally(count_flops=False), settings, to_last_step=False)
         if run_dir is not None:
             self.recorder.write_to(Journal(run_dir / JOURNAL))

@@ -1,5 +1,6 @@
 """Ties our runs to the user's tracker runs."""
 
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,8 +18,17 @@ _SET_UP_S = 60.0  # a tracker run that starts this soon, before any step, is for
 _WRITER = "tensorboard"
 
 
+class _Fitting(threading.local):
+    """What an adapter asks of the listener while its framework fits on this thread."""
+
+    adopter: Run | None = None  # a callback's run, which takes the framework's tracker runs even under autolog
+    is_relaying = False  # the adapter records these metrics itself, once for all trackers
+    before_ending: Callable[[], None] | None = None  # its last chance to add to a tracker run's totals
+
+
 class _Listener:
     def __init__(self) -> None:
+        self.fitting = _Fitting()
         self.start_run: Callable[[Sink, str | None], object] | None = None  # set while autolog is on
         self.open_to_trackers: set[Run] = set()
         self.closed_writers: dict[Run, set[str]] = {}  # the targets of those that a run still publishes to
@@ -45,6 +55,8 @@ class _Listener:
     def ending(self, target: str, status: str | None = None, error: BaseException | None = None) -> None:
         if (run := publisher_of(target)) is None:
             return
+        if self.fitting.before_ending is not None:
+            self.fitting.before_ending()
         sinks = [sink for sink in run.outbox.open_sinks if sink.target == target]
         _take_params(run, sinks)
         if self._ends_with(run, target):
@@ -58,7 +70,7 @@ class _Listener:
             run.release(target, status, error)
 
     def logged(self, target: str, metrics: dict[str, Any], step: int | None) -> bool:
-        if (run := publisher_of(target)) is not None:
+        if (run := publisher_of(target)) is not None and not self.fitting.is_relaying:
             run.observe(metrics, step)
         return run is not None
 
@@ -73,6 +85,8 @@ class _Listener:
     def _is_same_training(self, run: Run, sink: Sink) -> bool:
         if run not in self.open_to_trackers or any(other.name == sink.name for other in run.outbox.sinks):
             return False
+        if run is self.fitting.adopter:
+            return True
         if run.origin is Origin.BLOCK and self.start_run is not None:
             return False  # under autolog it gets a run of its own, as each trial inside a block around a sweep must
         if run.origin is Origin.FIT or sink.name == _WRITER:

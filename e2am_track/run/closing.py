@@ -59,11 +59,9 @@ def say(*lines: str) -> None:
 
 
 def print_summary(summary: Summary, run_dir: Path, sinks: list[Sink]) -> None:
-    share = summary.measured_share
-    basis = "estimated" if not share else "measured" if share > 0.995 else f"{text.percent(share)} measured"
-    caveats = ", includes shared devices" * summary.shared + ", partial" * summary.partial
+    basis = text.basis(summary.measured_share, summary.shared) + ", partial" * summary.partial
     figures = [
-        f"{text.energy(summary.energy_j)} ({basis}{caveats})",
+        f"{text.energy(summary.energy_j)} ({basis})",
         f"{text.carbon(summary.co2_g)} CO2e ({summary.location})",
         f"cost {text.number(summary.cost)}" if summary.cost is not None else "",
         text.si(summary.flops, "FLOPs") if summary.flops else "",

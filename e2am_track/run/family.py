@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 class Ancestor(NamedTuple):
     run_id: str
-    join_dir: str | None  # the folder of an `e2am run`, which its descendants write into
+    guests_dir: str | None  # the folder of an `e2am run`, which its descendants write into
     created_s: float
 
 
@@ -50,7 +50,7 @@ def announce(run: "Run | None") -> None:
             path.unlink()
         else:
             path.parent.mkdir(mode=0o700, exist_ok=True)  # cleaners remove it
-            write_file(path, json.dumps(Ancestor(run.run_id, run.join_dir, psutil.Process().create_time())))
+            write_file(path, json.dumps(Ancestor(run.run_id, run.place.guests_dir, psutil.Process().create_time())))
 
 
 def find_ancestor() -> Ancestor | None:

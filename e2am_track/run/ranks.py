@@ -20,6 +20,7 @@ from e2am_track.patches import after_fork
 from e2am_track.run.followers import Follower, add_followers
 from e2am_track.run.launch import Launch, find_launch
 from e2am_track.run.mailbox import LEADER, Mailbox, Message
+from e2am_track.run.opening import Origin
 from e2am_track.run.recorder import Totals
 from e2am_track.safety import guarded, warn_once
 from e2am_track.sampler.process_tree import ancestors_of
@@ -47,11 +48,11 @@ def tidy_up() -> None:
 class Ranks:
     """Does nothing in a job of one process."""
 
-    def __init__(self, run: "Run", is_block: bool, takes_part: bool) -> None:
-        self._run, self._takes_part = run, takes_part and run.settings.distributed
+    def __init__(self, run: "Run") -> None:
+        self._run, self._takes_part = run, run.origin is not Origin.COMMAND and run.settings.distributed
         self.block: str = run.parent.ranks.block if run.parent else "block"  # the position of the innermost one
         self.topic = CONTINUOUS
-        if is_block:
+        if run.origin is Origin.BLOCK:
             _blocks[self.block] += 1
             self.topic = self.block = f"{self.block}.{_blocks[self.block]}"
         self.size = 1
@@ -69,7 +70,7 @@ class Ranks:
         if self._launch or not self._takes_part or (launch := find_launch()) is None:
             return
         self._launch, self.size = launch, launch.size if launch.is_certain else 1
-        self._mailbox = Mailbox(self._run.output_dir, launch)
+        self._mailbox = Mailbox(self._run.place.run_dir.parents[1], launch)
         self._process = f"{node_name()}/{os.getpid()}"
         self._ancestors = [f"{node_name()}/{pid}" for pid in ancestors_of(os.getpid())]
         if not self.is_follower:

@@ -51,23 +51,19 @@ class Recorder:
         self._readings, self._is_ticked = 1, False
         self._stepped_at = tally.last_step_at
         self._described: dict[str, Any] = {}
-        self._unwritten: list[Record] = [ledger.start]
         self._row: Record | None = None  # the latest that is not in the ledger
         self.due_at = first.at + self._gap_s(eager=to_last_step or self.total_steps is not None)
 
     def write_to(self, journal: Journal) -> None:
-        """Until this is called, records wait in memory."""
+        """Call before the first sample, or never."""
         self._journal = journal
-        self.add()
+        journal.append([self.ledger.start])
 
     def add(self, *records: Record) -> None:
         for record in records:
             self.ledger.add(record)
-        if self._journal is not None and (pending := [*self._unwritten, *records]):
-            self._unwritten = []
-            self._journal.append(pending)
-        elif len(self._unwritten) < 10_000:
-            self._unwritten += records
+        if self._journal is not None:
+            self._journal.append(list(records))
 
     def describe(self, part: str, facts: dict[str, Any]) -> None:
         """Record what has changed in the document's `params`, `settings`, `system` or `compute`."""

@@ -1,12 +1,10 @@
 """A measured stretch of work, from its start to its files."""
 
 import operator
-import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from enum import Enum
 from pathlib import Path
 from typing import Any
 
@@ -15,32 +13,23 @@ from e2am_track.config import Settings
 from e2am_track.green.forecast import Forecast
 from e2am_track.profiler.tally import Tally
 from e2am_track.records.document import RunDocument, Scalar, Summary
-from e2am_track.records.folder import JOURNAL, run_dir_for
 from e2am_track.records.journal import Journal
 from e2am_track.records.ledger import Ledger
-from e2am_track.run import active, closing, courier, family, ranks
+from e2am_track.run import active, closing, courier
 from e2am_track.run.budget import Budget, BudgetExceeded
+from e2am_track.run.family import Guests
 from e2am_track.run.notes import MAX_NAME_CHARACTERS, MAX_NAMES, Stretch, as_numbers
-from e2am_track.run.opening import start_record
+from e2am_track.run.opening import Origin, Place, find_place, start_record
 from e2am_track.run.outbox import Outbox
+from e2am_track.run.ranks import Ranks
 from e2am_track.run.recorder import Recorder
 from e2am_track.run.sink import Sink
 from e2am_track.safety import guarded
+from e2am_track.sampler.reading import Sample
 from e2am_track.sampler.system import library_versions
 from e2am_track.sampler.torch_devices import finish_queued_work
 
 _MAX_QUEUED_NOTES = 2000
-
-
-class Origin(Enum):
-    """What started a run, and so what ends it."""
-
-    BLOCK = "monitor() or the Trainer"
-    COMMAND = "e2am run"
-    TRACKER = "a tracker run, under autolog"
-    FIT = "a framework's fit, under autolog"
-    LOOP = "a plain loop's first step, under autolog"
-    RANK = "autolog on a rank other than the first"
 
 
 class Run:
@@ -48,7 +37,6 @@ class Run:
 
     settings: Settings
     origin: Origin
-    output_dir: Path
     recorder: Recorder
 
     def __init__(
@@ -57,71 +45,57 @@ class Run:
         sinks: Sequence[Sink] = (),
         origin: Origin = Origin.BLOCK,
         tally: Tally | None = None,
-        discard_under_s: float = 0.0,
+        since: Sample | None = None,
+        thread_id: int | None = None,
     ) -> None:
-        """Starts measuring. `sinks` are bound. A run that completes within `discard_under_s` leaves nothing behind."""
+        """Starts measuring. `sinks` are bound. A run made late counts from the sample `since`, for `thread_id`."""
         active.sigterm.halt_if_dying()
         if (parent := active.enclosing_run()) is not None and parent.origin is Origin.LOOP:
             parent.finish()
         self.parent: Run | None = active.enclosing_run()
-        self.settings, self.origin, self.run_id = settings, origin, os.urandom(16).hex()
-        self.thread_id = threading.get_ident()
+        self.settings, self.origin, self.thread_id = settings, origin, thread_id or threading.get_ident()
+        self.place: Place = find_place(settings, origin, self.parent and self.parent.place)
+        self.run_id, self.name = self.place.run_id, self.place.name
         self.tally = tally or Tally(settings.log_flops)
         self.tally.parent = self.parent.tally if self.parent else None
         self.document: RunDocument | None = None  # once it has ended
         self.at_end: list[Callable[[], object]] = []
-        self._discard_under_s = discard_under_s
         self._finishing = threading.RLock()
-        self._is_open, self._is_kept, self._is_stopped, self._stop_handlers = True, False, False, 0
+        self._is_open, self._is_stopped, self._stop_handlers = True, False, 0
         self._sigterms = active.sigterm.count()
-
-        ancestor = None if self.parent else family.find_ancestor()
-        parent_id = self.parent.run_id if self.parent else ancestor.run_id if ancestor else None
-        self.join_dir: str | None = self.parent.join_dir if self.parent else ancestor.join_dir if ancestor else None
-        self._is_guest = self.join_dir is not None
-        self.name = settings.run_name or time.strftime("run-%Y%m%d-%H%M%S")
-        self._run_dir = Path(
-            self.join_dir or run_dir_for(settings.output_dir, settings.project, self.name, self.run_id)
-        )
-        self.output_dir = self._run_dir.parents[1]
-        if origin is Origin.COMMAND:
-            self.join_dir = str(self._run_dir)
-
         self.sampler = active.sampler()
-        with guarded("waiting for the GPU"):
+        with suppress(RuntimeError):  # a CUDA error is the user's to see
             finish_queued_work()
         active.profiler_hooks.hold(self)
         with self.sampler.lock:
-            self._begin(parent_id, sinks)
+            self._begin(sinks, since or self.sampler.sample())
 
-    def _begin(self, parent_id: str | None, sinks: Sequence[Sink]) -> None:
-        settings, first = self.settings, self.sampler.sample()
-        ledger = Ledger(start_record(settings, self.run_id, self.name, parent_id, first.at))
-        self.recorder = recorder = Recorder(ledger, first, self.tally, settings, self.origin is Origin.LOOP)
-        self.outbox = Outbox(ledger)
+    def _begin(self, sinks: Sequence[Sink], first: Sample) -> None:
+        settings, origin, parent = self.settings, self.origin, self.parent
+        ledger = Ledger(start_record(settings, self.place, first.at))
+        self.recorder = recorder = Recorder(ledger, first, self.tally, settings, origin is Origin.LOOP)
         self.budget = Budget(settings, recorder, self._notify) if settings.budget_wh or settings.budget_co2_g else None
-        takes_part = self.origin is not Origin.COMMAND
-        self.ranks: ranks.Ranks = ranks.Ranks(self, self.origin is Origin.BLOCK, takes_part)
         if self.budget and self.budget.stops:
             self.tally.on_step = self._raise_at_budget
-        if self.origin is Origin.COMMAND:
-            recorder.contributors.append(family.Guests(self._run_dir, recorder).contribute)
+        self.ranks: Ranks = Ranks(self)
+        if origin is Origin.COMMAND:
+            recorder.contributors.append(Guests(self.place.run_dir, recorder).contribute)
         recorder.after_tick.append(self._after_tick)
-        # A block inside a run that publishes to its tracker run, or that autolog made, reports to that run as well.
+
         own_sinks = [sink for sink in sinks if sink.target is None or publisher_of(sink.target) is None]
-        reports_upward = self.origin is not Origin.TRACKER and self.parent is not None
-        if reports_upward and self.parent and self.parent.origin is Origin.BLOCK:
-            reports_upward = len(own_sinks) < len(sinks)
-        self._audience: list[Run] = [self, *(self.parent._audience if reports_upward and self.parent else ())]
+        # A block inside a run that autolog made, or that publishes to its tracker run, reports to that run as well.
+        self._audience: list[Run] = [self]
+        if parent and origin is not Origin.TRACKER and (parent.origin is not Origin.BLOCK or own_sinks != list(sinks)):
+            self._audience += parent._audience
+        self.outbox = Outbox(ledger)
         for sink in own_sinks:
             self.outbox.add(sink)
         active.enter(self)
         self.sampler.add(recorder)
         self.ranks.look_for_launch()
-        if self._discard_under_s:
-            recorder.due_at = min(recorder.due_at, first.at + self._discard_under_s)
-        else:
-            self._keep()
+        if not self.ranks.is_follower:
+            recorder.write_to(Journal(self.place.journal))
+            self.outbox.start(self.place.journal)
 
     def __enter__(self) -> "Run":
         return self
@@ -173,8 +147,8 @@ class Run:
     def run_dir(self) -> Path:
         if self.ranks.is_follower:  # writes nothing there itself, but the same script runs on every rank
             with suppress(OSError):
-                self._run_dir.mkdir(parents=True, exist_ok=True)
-        return self._run_dir
+                self.place.run_dir.mkdir(parents=True, exist_ok=True)
+        return self.place.run_dir
 
     def series(self, name: str) -> list[tuple[float, float]]:
         """(seconds since the start, value) for a column such as `power_w`, `co2_g`, `eag` or a logged metric."""
@@ -268,8 +242,6 @@ class Run:
                 active.leave(self)
         self.ranks.wait_for_followers(patient=status in ("completed", "stopped"))
         with self.sampler.lock:
-            if status != "completed" or self.recorder.age_s >= self._discard_under_s:
-                self._keep()
             self.recorder.end(status, error)
         active.profiler_hooks.release(self)
         for action in self.at_end:
@@ -277,23 +249,16 @@ class Run:
         self.document = document = self.recorder.ledger.document()
         self.ranks.close()
         deliveries = self.outbox.close(document)
-        if self._is_kept and not self._is_guest:
+        has_folder = not self.ranks.is_follower and not self.place.is_guest
+        if has_folder:
             full = self.origin in (Origin.BLOCK, Origin.COMMAND) and not active.process.exiting
-            closing.write_files(document, self._run_dir, self.settings, full)
+            closing.write_files(document, self.place.run_dir, self.settings, full)
         if not active.process.exiting:  # which waits once for all runs
             courier.wait_for(deliveries)
-        if self._is_kept and not self._is_guest and not self.settings.silent:
-            closing.print_summary(document.summary, self._run_dir, self.outbox.sinks)
-
-    def _keep(self) -> None:
-        if not self._is_kept and not self.ranks.is_follower:
-            self._is_kept = True
-            path = self._run_dir / (JOURNAL.with_stem(self.run_id) if self._is_guest else JOURNAL)
-            self.recorder.write_to(Journal(path))
-            self.outbox.start(path)
+        if has_folder and not self.settings.silent:
+            closing.print_summary(document.summary, self.place.run_dir, self.outbox.sinks)
 
     def _after_tick(self) -> None:
-        self._keep()
         self.ranks.look_for_launch()
         active.sigterm.arm()
         if self.budget and not self.ranks.is_follower:

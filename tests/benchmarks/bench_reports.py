@@ -67,7 +67,7 @@ def record_a_million_samples():
     from e2am_track.records.folder import JOURNAL
     from e2am_track.records.journal import Journal
     from e2am_track.records.ledger import Ledger
-    from e2am_track.run.opening import start_record
+    from e2am_track.run.opening import Place, start_record
     from e2am_track.run.recorder import Recorder
     from e2am_track.run.sink import stored_files
     from e2am_track.sampler.reading import Method, Reading, Sample
@@ -78,7 +78,7 @@ def record_a_million_samples():
         )
         return Sample(second, [gpu], second, 10**9, None)
 
-    ledger, tally, counter_j = Ledger(start_record(Settings(), "0" * 32, "long", None, 0)), Tally(), 0
+    ledger, tally, counter_j = Ledger(start_record(Settings(), Place("0" * 32, "long", None, Path()), 0)), Tally(), 0
     recorder = Recorder(ledger, sample(0, 0), tally, Settings(), False)
     recorder.write_to(Journal("long" / JOURNAL))
     before = psutil.Process().memory_info().rss
