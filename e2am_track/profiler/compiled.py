@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from e2am_track.patches import Patches
+from e2am_track.profiler.threads import local
 from e2am_track.profiler.uncompiled import see_through, uncompiled
 from e2am_track.safety import guarded
 
@@ -39,13 +40,13 @@ class CompiledGraph(nn.Module):
         return (weight for each in self.held if (weight := each()) is not None)
 
 
-def install(patches: Patches, call: Callable[..., Any], is_busy: Callable[[], bool]) -> None:
-    """`call(module, run, *batch)` counts and runs one pass."""
+def install(patches: Patches, call: Callable[..., Any]) -> None:
+    """`call(module, run, args, kwargs)` counts and runs one pass."""
     replaced: list[tuple[dict[str, Any], str]] = []
 
     def replace(scope: dict[str, Any], name: str) -> None:
         if name.startswith("__compiled_fn") and name in scope:
-            scope[name] = _counted(scope[name], call, is_busy)
+            scope[name] = _counted(scope[name], call)
             replaced.append((scope, name))
 
     def restore() -> None:
@@ -72,19 +73,19 @@ def install(patches: Patches, call: Callable[..., Any], is_busy: Callable[[], bo
     patches.after_import("torch._dynamo", start)
 
 
-def _counted(graph: Callable[..., Any], call: Callable[..., Any], is_busy: Callable[[], bool]) -> Callable[..., Any]:
+def _counted(graph: Callable[..., Any], call: Callable[..., Any]) -> Callable[..., Any]:
     models: list[CompiledGraph | None] = []
 
     @uncompiled
     def prepare(args: tuple[Any, ...]) -> tuple[Any, ...] | None:
-        if is_busy():
+        if local.state.busy:
             return None
         if not models:
             weighty = any(isinstance(each, nn.Parameter) or getattr(each, "requires_grad", False) for each in args)
             models.append(CompiledGraph(args) if weighty and not _in_optimizer(sys._getframe()) else None)
         if (model := models[0]) is None:
             return None
-        return model, see_through(lambda *_: graph(*args)), *(args[position] for position in model.batch)
+        return model, see_through(lambda *_: graph(*args)), tuple([args[position] for position in model.batch]), {}
 
     @see_through
     def counted(*args: Any) -> Any:

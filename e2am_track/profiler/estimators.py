@@ -10,7 +10,7 @@ from e2am_track.patches import Patches
 from e2am_track.profiler.estimator_calls import FITS, counted_by, intercept
 from e2am_track.profiler.estimator_formulas import FORMULAS, Data
 from e2am_track.profiler.hooks import Current
-from e2am_track.profiler.tally import BACKWARD, FORWARD, NOTHING, Doubt, Tally, cost_of, plus
+from e2am_track.profiler.tally import BACKWARD, FORWARD, NOTHING, Doubt, Tally, cost_of, pack, plus
 
 _ESTIMATED = ("estimated", "scikit-learn's work is estimated from the sizes of the data and the fitted model")
 _SEARCHES = {"GridSearchCV", "RandomizedSearchCV", "HalvingGridSearchCV", "HalvingRandomSearchCV"}
@@ -58,8 +58,7 @@ def count_call(tally: Tally, estimator: Any, method: str, X: Any) -> None:
     except _Unknown as unknown:
         doubt = ("partial", str(unknown))
     for each in tallies:
-        each.add(cost, alone=True)
-        each.doubt(doubt)
+        each.add(pack(cost), doubt, alone=True)
         if data is not None and method in FITS:
             each.add_trained(int(data.rows), 0, alone=True)
         elif data is not None:

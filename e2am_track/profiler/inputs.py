@@ -7,18 +7,23 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from e2am_track.profiler.readback import read_later
+from e2am_track.profiler.tally import Tokens
+
 _DEEPEST, _LONGEST = 4, 8
 _IDS = (torch.int64, torch.int32)
 _MAIN_INPUTS = ("input_ids", "inputs_embeds", "pixel_values", "input_values", "input_features", "decoder_input_ids")
 
 
-def describe(values: Iterable[Any], kind: list[Any], sizes: list[int], depth: int = 0) -> None:
-    """Append to `kind` what selects the code that runs, and to `sizes` what scales it."""
+def describe(values: Iterable[Any], kind: list[Any], sizes: list[int], depth: int = 0) -> bool:
+    """Append to `kind` what selects the code that runs, and to `sizes` what scales it. True if any needs a gradient."""
+    needs_gradient = False
     for value in values:
         if isinstance(value, Tensor):
             shape = (value.numel(),) if value.is_nested else value.shape
             kind += (value.dtype, value.requires_grad, len(shape))
             sizes += shape
+            needs_gradient |= kind[-2]
         elif value is None or value is True or value is False:
             kind.append(value)
         elif type(value) is int:
@@ -29,23 +34,28 @@ def describe(values: Iterable[Any], kind: list[Any], sizes: list[int], depth: in
         else:
             kind.append(type(value))
             if depth < _DEEPEST:
-                _describe_container(value, kind, sizes, depth + 1)
+                needs_gradient |= _describe_container(value, kind, sizes, depth + 1)
+    return needs_gradient
 
 
-def _describe_container(value: Any, kind: list[Any], sizes: list[int], depth: int) -> None:
+def _describe_container(value: Any, kind: list[Any], sizes: list[int], depth: int) -> bool:
     if isinstance(value, list | tuple):
         if len(value) <= _LONGEST:
-            describe(value, kind, sizes, depth)
-        else:
-            sizes += (len(value), sum(item.numel() for item in value if isinstance(item, Tensor)))
+            return describe(value, kind, sizes, depth)
+        sizes += (len(value), sum(item.numel() for item in value if isinstance(item, Tensor)))
     elif isinstance(value, Mapping):
-        describe(value.values(), kind, sizes, depth)
+        return describe(value.values(), kind, sizes, depth)
     elif _is_cache(value):
         sizes.append(_cached_length(value))
         kind.append(sizes[-1] > 0)
     elif not callable(value):  # a dataclass or a graph batch
-        held = getattr(value, "__dict__", {}).values()
-        describe([item for item in held if isinstance(item, Tensor | Mapping | list | tuple)], kind, sizes, depth)
+        held = [item for item in _attributes(value) if isinstance(item, Tensor | Mapping | list | tuple)]
+        return describe(held, kind, sizes, depth)
+    return False
+
+
+def _attributes(value: Any) -> Iterable[Any]:
+    return getattr(value, "__dict__", {}).values()
 
 
 def _is_cache(value: Any) -> bool:
@@ -66,32 +76,33 @@ def tensors_in(values: Iterable[Any], depth: int = 0) -> Iterator[Tensor]:
             if isinstance(value, list | tuple):
                 yield from tensors_in(value, depth + 1)
             else:
-                held = value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
-                yield from tensors_in(held.values(), depth + 1)
+                yield from tensors_in(value.values() if isinstance(value, Mapping) else _attributes(value), depth + 1)
 
 
-def batch_of(args: tuple[Any, ...], kwargs: Mapping[str, Any], axis: int, embeds: bool) -> tuple[int, int | Tensor]:
-    """Samples and tokens. Tokens are a tensor where a mask on a device must be summed. `embeds`: ids are tokens."""
+def batch_of(args: tuple[Any, ...], kwargs: Mapping[str, Any], axis: int, embeds: bool) -> tuple[int, int, Any]:
+    """Samples, tokens with their padding, and the mask that tells the padding, if any. `embeds`: ids are tokens."""
     first = args[0] if args else None
     named = first if not isinstance(first, Tensor) and isinstance(first, Mapping) else kwargs
     if not isinstance(first, Tensor):
         if isinstance(first, PackedSequence):
-            return int(first.batch_sizes[0]), 0
+            return int(first.batch_sizes[0]), 0, None
         if isinstance(first, list) and first and all(isinstance(each, Tensor) and each.ndim == 3 for each in first):
-            return len(first), 0  # a detector's images
+            return len(first), 0, None  # a detector's images
         main = [named[name] for name in _MAIN_INPUTS if name in named]
         if (first := next(tensors_in((*main, *args, *kwargs.values())), None)) is None:
-            return 0, 0
+            return 0, 0, None
     if first.is_nested:
-        return first.size(0), 0
+        return first.size(0), 0, None
     shape = first.shape
     samples = shape[axis] if len(shape) > 1 else shape[0] if shape and not first.is_floating_point() else 1
     if not embeds or not ((len(shape) == 2 and first.dtype in _IDS) or first is named.get("inputs_embeds")):
-        return samples, 0
+        return samples, 0, None
     if any(_is_cache(value) and _cached_length(value) for value in named.values()):
-        return 0, shape[0] * shape[1]  # the same samples, continued
+        return 0, shape[0] * shape[1], None  # the same samples, continued
     mask = named.get("attention_mask")
-    if not isinstance(mask, Tensor) or mask.shape != shape[:2]:
-        return samples, shape[0] * shape[1]
+    return samples, shape[0] * shape[1], mask if isinstance(mask, Tensor) and mask.shape == shape[:2] else None
+
+
+def unmasked(mask: Tensor) -> Tokens:
     real = mask.count_nonzero()
-    return samples, int(real) if real.is_cpu else real
+    return int(real) if real.is_cpu else read_later(real)

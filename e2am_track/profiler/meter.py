@@ -1,8 +1,9 @@
 """Remembers what one kind of call costs, and decides when it must be counted again."""
 
 from e2am_track.profiler.fit import Fit, Sizes
-from e2am_track.profiler.tally import Cost, Doubt
+from e2am_track.profiler.tally import Cost, Doubt, Tally, pack, unpack
 
+Answer = tuple[int, Doubt | None]  # a packed cost, and why it may be off
 _FITTED = ("extrapolated", "some input sizes were fitted from the sizes that were counted")
 _SAMPLED = ("extrapolated", "the work depends on the data, and a sample of the calls was counted")
 _LONGEST_GAP = 1024
@@ -14,30 +15,27 @@ class Meter:
     """Calls of one kind differ only in their sizes. Repeats are recounted ever more rarely while they agree."""
 
     def __init__(self) -> None:
-        self.doubts: tuple[Doubt, ...] = ()
+        self.doubts: set[Doubt] = set()
+        self.told: Tally | None = None  # the last run that was told of these
         self.varies = False
-        self._answers: dict[Sizes, tuple[Cost, Doubt | None]] = {}
+        self._answers: dict[Sizes, Answer] = {}
         self._counts: dict[Sizes, list[Cost]] = {}
         self._fit: Fit | None = None
         self._gap = self._until_recount = self._patience = 1
         self._surprises = self._agreements = 0
-        self._skipped = False
+        self._skipped = False  # some calls may have been answered from memory
 
-    def recall(self, sizes: Sizes) -> tuple[Cost, Doubt | None] | None:
+    def recall(self, sizes: Sizes) -> Answer | None:
         """None if this call must be counted."""
         self._until_recount -= 1
-        if self._until_recount <= 0:
-            return None
-        answer = self._answers.get(sizes) or self._predict(sizes)
-        self._skipped |= answer is not None
-        return answer
+        return (self._answers.get(sizes) or self._predict(sizes)) if self._until_recount > 0 else None
 
     def hurry(self) -> None:
         """Something hints that a call did other work than when it was counted."""
         if self._until_recount > self._patience:  # hints that keep coming, as from experts, are followed ever less
             self._until_recount, self._patience = self._patience, min(_LONGEST_GAP // 4, 2 * self._patience + 1)
 
-    def _predict(self, sizes: Sizes) -> tuple[Cost, Doubt | None] | None:
+    def _predict(self, sizes: Sizes) -> Answer | None:
         if len(self._counts) < 2:
             return None
         self._fit = self._fit or Fit({each: _mean(counts) for each, counts in self._counts.items()})
@@ -47,7 +45,7 @@ class Meter:
             self._forget_predictions()
         # A number that makes no difference, such as the batch's index, leaves nothing to extrapolate.
         repeat = self._fit.exact and any(cost == counts[-1] for counts in self._counts.values())
-        answer = self._answers[sizes] = (cost, _SAMPLED if self.varies else None if repeat else _FITTED)
+        answer = self._answers[sizes] = (pack(cost), _SAMPLED if self.varies else None if repeat else _FITTED)
         return answer
 
     def _forget_predictions(self) -> None:
@@ -59,8 +57,9 @@ class Meter:
         Returns a doubt if the count shows that earlier answers may have been wrong.
         """
         counts = self._counts.get(sizes)
-        expected = (counts[-1], None) if counts else self._answers.get(sizes) or self._predict(sizes)
-        surprised = expected is not None and not _agree(cost, expected[0], 0 if counts else 0.005)
+        self._skipped |= self._gap > 1
+        expected = (pack(counts[-1]), None) if counts else self._answers.get(sizes) or self._predict(sizes)
+        surprised = expected is not None and not _agree(cost, unpack(expected[0]), 0 if counts else 0.005)
         if surprised:
             self._surprises, self._agreements = self._surprises + 1, 0
             self.varies |= counts is not None
@@ -82,7 +81,7 @@ class Meter:
         if surprised:
             self._forget_predictions()
         counts = self._counts[sizes] = [*(counts or ())[-_WINDOW:], cost]
-        self._answers[sizes] = (_mean(counts), _SAMPLED) if self.varies else (cost, None)
+        self._answers[sizes] = (pack(_mean(counts)), _SAMPLED) if self.varies else (pack(cost), None)
         return _SAMPLED if surprised and self.varies and self._skipped else None
 
 

@@ -1,10 +1,9 @@
 """The arithmetic of an optimizer's update, from its algorithm, so that loop, foreach and fused kernels agree."""
 
-import weakref
 from collections.abc import Callable
 from typing import Any
 
-from e2am_track.profiler.tally import OPTIMIZER, Cost, cost_of
+from e2am_track.profiler.tally import NOTHING, OPTIMIZER, Cost, Doubt, Tally, cost_of, pack
 from e2am_track.records.document import Scalar
 
 Group = dict[str, Any]
@@ -56,22 +55,24 @@ def optimizer_facts(optimizer: Any) -> dict[str, Scalar]:
 class Update:
     """One optimizer's cost per step, worked out again when another set of weights has gradients."""
 
-    def __init__(self, optimizer: Any) -> None:
-        self.known_to: weakref.WeakSet[Any] = weakref.WeakSet()
+    def __init__(self, reference: object) -> None:
+        self.reference = reference  # a weak one to the optimizer, which forgets this when it dies
+        self.told: Tally | None = None  # the last run that was told the optimizer's name
         self._idle: list[bool] | None = None
-        self._cost: Cost | None = None
+        self._answer: tuple[int, Doubt | None] = (0, None)
 
-    def cost(self, optimizer: Any) -> Cost | None:
+    def cost(self, optimizer: Any) -> tuple[int, Doubt | None]:
+        """Packed, and why it is missing if it is."""
         idle = [weight.grad is None for group in optimizer.param_groups for weight in group["params"]]
         if idle != self._idle:
-            self._idle, self._cost = idle, update_cost(optimizer, lambda weight: weight.grad)
-        return self._cost
+            cost, doubt = update_cost(optimizer, lambda weight: weight.grad)
+            self._idle, self._answer = idle, (pack(cost), doubt)
+        return self._answer
 
 
-def update_cost(optimizer: Any, gradient_of: Callable[[Any], Any]) -> Cost | None:
-    """None for an optimizer whose algorithm is unknown."""
+def update_cost(optimizer: Any, gradient_of: Callable[[Any], Any]) -> tuple[Cost, Doubt | None]:
     if (algorithm := _algorithm(optimizer)) is None:
-        return None
+        return NOTHING, ("partial", f"the update of {type(optimizer).__name__} has no formula")
     flops = bops = 0
     for group in optimizer.param_groups:
         decoupled = algorithm in ("adamw", "lion", "muon", "adafactor") or group.get("decoupled_weight_decay")
@@ -86,4 +87,4 @@ def update_cost(optimizer: Any, gradient_of: Callable[[Any], Any]) -> Cost | Non
                 short, long = sorted(weight.shape)
                 products = group.get("ns_steps", 5) * 2 * short * short * (2 * long + short)
                 flops, bops = flops + products, bops + products * _MUON_BITS
-    return cost_of(OPTIMIZER, flops, bops)
+    return cost_of(OPTIMIZER, flops, bops), None

@@ -2,18 +2,24 @@
 
 import re
 import sys
+from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, is_grad_enabled, nn
+from torch._C import _is_any_autocast_enabled
 
 from e2am_track.profiler.compiled import CompiledGraph
+from e2am_track.profiler.fit import Sizes
+from e2am_track.profiler.inputs import batch_of, describe, unmasked
 from e2am_track.profiler.meter import Meter
 from e2am_track.profiler.subject import is_compiled, is_quantised, unwrap, watched_losses, watched_models
-from e2am_track.profiler.tally import Doubt
+from e2am_track.profiler.tally import Doubt, Tokens
 from e2am_track.records.document import Scalar
 
+_MAX_KINDS, _MAX_CALLS = 256, 1024
+_NO_WEIGHT = torch.empty(0, device="cpu")
 _LOSS = re.compile(r"Loss|Criterion")
 _TAKES_SEQUENCES = (nn.RNNBase, nn.MultiheadAttention, nn.Transformer)
 _WRAPS_SEQUENCES = (
@@ -31,45 +37,103 @@ _SEQUENCE_ARGUMENTS = {
 class Kind(Meter):
     """Calls of one module that run the same code: the same argument types, modes and frozen layers."""
 
-    def __init__(self, root: "Root") -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.model = root.token
         self.nodes = 0  # how many autograd nodes the last counted call made
         self.wary = False  # some shape in it follows from the data
+        self.trains_itself = False  # it runs a backward pass of its own
+        self.plans: dict[Any, Any] = {}  # a short cut to the backward passes that follow it alone
         self.facts: dict[str, Scalar] = {}
 
 
+@dataclass(slots=True)
+class Call:
+    root: "Root"
+    kind: Kind
+    sizes: Sizes
+    samples: int
+    tokens: Tokens
+    masked: bool  # then the tokens are those that its `attention_mask` lets through
+    is_data: bool  # its inputs are not another pass's results
+
+
 class Root:
-    """Holds no reference to the module itself, which must be free to die."""
+    """Holds no strong reference to the module itself, which must be free to die."""
 
-    def __init__(self, module: nn.Module, generation: int) -> None:
-        self.token = object()
-        self.kinds: dict[tuple[Any, ...], Kind] = {}
+    def __init__(self) -> None:
+        self.reference: object = None
+        self.stale = True  # a layer or weight was added or replaced since `inspect`
+        self.members: set[int] = set()
+        self.calls: dict[Any, Call] = {}  # a short cut for calls with only tensors and flags
         self.axis = 0  # of the batch, in the first input
+        self._kinds: dict[tuple[Any, ...], Kind] = {}
         self._layout: list[Any] = []
-        self.inspect(module, generation)
 
-    def inspect(self, module: nn.Module, generation: int) -> None:
-        """Look again, because a layer or weight was added or replaced somewhere in the process."""
-        modules = list(module.modules())
-        self.generation = generation
+    def inspect(self, module: nn.Module) -> "Root":
+        modules, inner = list(module.modules()), unwrap(module)
+        self.members = set(map(id, modules))
         self.weights = [weight for _, weight in module.named_parameters()]
-        self.lazy = any(map(nn.parameter.is_lazy, self.weights))
-        layout = [*map(type, modules), *(() if self.lazy else (weight.shape for weight in self.weights))]
-        inner = unwrap(module)
+        self._first_weight = self.weights[0] if self.weights else _NO_WEIGHT
+        self.stale = lazy = any(map(nn.parameter.is_lazy, self.weights))
+        layout = [*map(type, modules), *(() if lazy else (weight.shape for weight in self.weights))]
         if layout != self._layout:
-            self._layout, self.kinds, self.axis = layout, {}, _batch_axis(inner)
+            self._layout, self._kinds, self.calls, self.axis = layout, {}, {}, _batch_axis(inner)
         has_weights = bool(self.weights) or isinstance(module, CompiledGraph) or any(map(is_quantised, modules))
         self.is_loss = inner in watched_losses or (not has_weights and bool(_LOSS.search(type(inner).__name__)))
         # A module without weights, such as a metric or an augmentation, matters only if it is differentiated.
         self.is_model = (has_weights or module in watched_models) and not self.is_loss
-        self.is_wrapper = isinstance(module, nn.parallel.DistributedDataParallel)
+        self.is_model &= not isinstance(module, nn.parallel.DistributedDataParallel)  # the module inside it is
         self.compiled = any(map(is_compiled, modules))
         self.embeds = any(isinstance(each, nn.Embedding) for each in modules)
         self.sequence_first = any(each.__dict__.get("batch_first") is False for each in modules)
         # transformers switches checkpointing with an attribute of each layer.
-        self.switches = next((vars(each) for each in modules[::-1] if "gradient_checkpointing" in vars(each)), {})
-        self.doubts = tuple(_doubts(modules))
+        self._switches = next((vars(each) for each in modules[:0:-1] if "gradient_checkpointing" in vars(each)), {})
+        self.doubts = _doubts(modules)
+        return self
+
+    def _modes(self, module: nn.Module) -> tuple[Any, ...]:
+        return (
+            module.training,
+            is_grad_enabled() and tuple([weight.requires_grad for weight in self.weights]),
+            self._first_weight.dtype,
+            _is_any_autocast_enabled() and torch.get_autocast_dtype(self._first_weight.device.type),
+            self._switches.get("gradient_checkpointing"),
+        )
+
+    def signature(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...] | None:
+        """A key for `calls`. None unless every argument is a plain tensor or a flag."""
+        key = self._modes(module)
+        if kwargs:
+            key, args = (*key, *kwargs), (*args, *kwargs.values())
+        for each in args:
+            if type(each) is Tensor and not each.is_nested:
+                key += (each.shape, each.dtype, each.requires_grad)
+            elif each is None or type(each) is bool:
+                key += (each,)
+            else:
+                return None
+        return key
+
+    def describe(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
+        """None for a call on the meta device, which does no work."""
+        if self._first_weight.is_meta:
+            return None
+        values = (*args, *kwargs.values())
+        key: list[Any] = [*self._modes(module), *kwargs]
+        sizes: list[int] = []
+        is_data = not describe(values, key, sizes)
+        if (kind := self._kinds.get(frozen := tuple(key))) is None:
+            if len(self._kinds) >= _MAX_KINDS:
+                self._kinds, self.calls = {}, {}
+            kind = self._kinds[frozen] = Kind()
+        samples, tokens, mask = batch_of(args, kwargs, self.axis, self.embeds)
+        masked = mask is not None and mask is kwargs.get("attention_mask")
+        call = Call(
+            self, kind, tuple(sizes), samples, tokens if mask is None or masked else unmasked(mask), masked, is_data
+        )
+        if not self.stale and len(self.calls) < _MAX_CALLS and (signature := self.signature(module, args, kwargs)):
+            self.calls[signature] = call
+        return call
 
 
 def _batch_axis(module: nn.Module) -> int:
@@ -105,9 +169,7 @@ def _doubts(modules: list[nn.Module]) -> set[Doubt]:
     return doubts
 
 
-def is_real_work() -> bool:
-    """Not so while a model is being traced, exported or captured."""
-    if torch._C._get_tracing_state() or torch.compiler.is_compiling():
-        return False
-    modes = range(torch._C._len_torch_dispatch_stack())
-    return not modes or not any(torch._C._get_dispatch_stack_at(index).is_infra_mode() for index in modes)
+def is_tracing() -> bool:
+    """True while a model runs on fake tensors, to be exported or compiled."""
+    depth = torch._C._len_torch_dispatch_stack()
+    return depth > 0 and any(torch._C._get_dispatch_stack_at(index).is_infra_mode() for index in range(depth))

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from e2am_track.profiler.passes import thread
+from e2am_track.profiler.threads import local
 
 _CONTAINERS = (dict, OrderedDict, list, set)
 
@@ -27,8 +27,8 @@ def sandbox(model: nn.Module) -> Iterator[None]:
         stack.callback(np.random.set_state, np.random.get_state())
         if "torch._dynamo" in sys.modules:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
-        stack.callback(setattr, thread, "busy", thread.busy)
-        thread.busy = True
+        stack.callback(setattr, local.state, "busy", local.state.busy)
+        local.state.busy = True
         for weight in model.parameters():
             stack.callback(setattr, weight, "grad", weight.grad)
             weight.grad = None

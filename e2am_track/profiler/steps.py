@@ -1,8 +1,9 @@
 """Counts optimizer steps, and what each one costs."""
 
 import sys
-import threading
 import weakref
+from collections.abc import Callable, Iterator
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -14,7 +15,7 @@ from e2am_track.patches import Patches
 from e2am_track.profiler.hooks import Current
 from e2am_track.profiler.optimizers import Update, optimizer_facts
 from e2am_track.profiler.readback import read_later
-from e2am_track.profiler.tally import Cost, Tally
+from e2am_track.profiler.tally import Tally
 from e2am_track.profiler.uncompiled import uncompiled
 from e2am_track.safety import guarded
 
@@ -23,26 +24,29 @@ _BUILT_IN = tuple(kind for kind in vars(torch.optim).values() if isinstance(kind
 _counting = guarded("counting an optimizer step")
 
 
-class _Thread(threading.local):
-    charged = False  # an inner step has paid for the outer one that is still running
-
-
 def install(patches: Patches, current: Current) -> None:
-    updates: weakref.WeakKeyDictionary[Any, Update] = weakref.WeakKeyDictionary()
-    thread = _Thread()
+    updates: dict[int, Update] = {}  # by the optimizer's id
+    paid: set[int] = set()  # wrapping optimizers whose running step was paid for by an inner one
 
-    def charge(tally: Tally, optimizer: Any) -> Cost | None:
-        if (update := updates.get(optimizer)) is None:
-            update = updates[optimizer] = Update(optimizer)
-        if tally not in update.known_to:
-            update.known_to.add(tally)
+    # Only a class from outside torch.optim makes one step inside another. While there is none, we need not look.
+    foreign = set(_foreign_classes(torch.optim.Optimizer))
+
+    def note_class(hook_its_step: Callable[[Any], None], optimizer: Any) -> None:
+        if type(optimizer) not in _BUILT_IN:
+            foreign.add(type(optimizer))
+        hook_its_step(optimizer)
+
+    def charge(tally: Tally, optimizer: Any) -> int:
+        key = id(optimizer)
+        if (update := updates.get(key)) is None:
+            update = updates[key] = Update(weakref.ref(optimizer, lambda _: updates.pop(key, None)))
+        if update.told is not tally:
+            update.told = tally
             tally.describe(**optimizer_facts(optimizer))
         if not tally.count_flops:
-            return None
-        if (cost := update.cost(optimizer)) is None:
-            tally.doubt(("partial", f"the update of {type(optimizer).__name__} has no formula"))
-        else:
-            tally.add(cost)
+            return 0
+        cost, doubt = update.cost(optimizer)
+        tally.add(cost, doubt)
         return cost
 
     @uncompiled
@@ -53,24 +57,39 @@ def install(patches: Patches, current: Current) -> None:
             return
         if (tally := current()) is None:
             return
-        nested = False
-        with _counting:
-            outer = _enclosing_optimizer(sys._getframe(1))
-            nested = outer is not None
-            if outer is optimizer:
+        outer = None
+        try:
+            if foreign and (outer := _enclosing_optimizer(sys._getframe(1))) is optimizer:
                 return
-            charged, thread.charged = thread.charged, nested
             # GradScaler lets a fused optimizer take every step, and tells its kernel which to skip.
-            overflow = optimizer.__dict__.get("found_inf")
+            overflow = getattr(optimizer, "found_inf", None)
             if overflow is not None and overflow.is_cpu and overflow:
                 return
-            cost = charge(tally, optimizer) if nested or not charged else None
-            if overflow is not None and not overflow.is_cpu and not nested:
-                tally.later(read_later(overflow), lambda skipped: _take_back(tally, cost) if skipped else None)
-        if not nested:
+            cost = 0
+            if paid and id(optimizer) in paid:
+                paid.discard(id(optimizer))
+            else:
+                cost = charge(tally, optimizer)
+            if outer is not None:
+                paid.add(id(outer))
+            elif overflow is not None and not overflow.is_cpu:
+                tally.later(read_later(overflow), partial(_take_back, tally, cost))
+        except Exception:
+            with _counting:
+                raise
+        if outer is None:
             tally.step()
 
+    patches.wrap(torch.optim.Optimizer, "_patch_step_function", note_class)
     patches.on_undo(register_optimizer_step_post_hook(after_step).remove)
+
+
+def _foreign_classes(base: type) -> Iterator[type]:
+    """Those of which an instance has been made, which is when torch hooks a class's step."""
+    for kind in base.__subclasses__():
+        if kind not in _BUILT_IN and hasattr(vars(kind).get("step"), "hooked"):
+            yield kind
+        yield from _foreign_classes(kind)
 
 
 def _enclosing_optimizer(step: FrameType) -> Any:
@@ -85,8 +104,8 @@ def _enclosing_optimizer(step: FrameType) -> Any:
     return None
 
 
-def _take_back(tally: Tally, cost: Cost | None) -> None:
-    for each in tally.chain():
-        each.steps -= 1
-    if cost is not None:
-        tally.add(tuple(-amount for amount in cost))
+def _take_back(tally: Tally, packed_cost: int, skipped: int) -> None:
+    if skipped:
+        tally.add(-packed_cost)
+        for each in tally.chain():
+            each.steps -= 1

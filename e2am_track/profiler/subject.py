@@ -22,6 +22,7 @@ _WRAPPERS = {
     "_FabricModule": "_original_module",
 }
 _QUANTISED = re.compile(r"\.quantized\.|^bitsandbytes\.|^torchao\.|quanto|QuantLinear")
+_LOOSE = ("partial", "part of the model runs outside any module's call, which is seen only in training")
 watched_models: weakref.WeakSet[Any] = weakref.WeakSet()
 watched_losses: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -85,7 +86,7 @@ class Subject:
 
     def __init__(self, tally: Tally) -> None:
         self.met: weakref.WeakSet[Any] = weakref.WeakSet()  # kinds of call that this run has already described
-        self.infers = self.loose = False  # see `passes.note_coverage`
+        self.infers = self.loose = False  # see `note_coverage`
         self.names_loss = False
         self._facts = tally._facts
         self._given: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -127,6 +128,15 @@ def subjects(tally: Tally) -> list[Subject]:
     for each in tally.chain():
         each.subject = each.subject or Subject(each)
     return [each.subject for each in tally.chain()]
+
+
+def note_coverage(tally: Tally, infers: bool = False, loose: bool = False) -> None:
+    """Weights used outside any module are found through the backward pass, which a validation pass lacks."""
+    for each, subject in zip(tally.chain(), subjects(tally), strict=True):
+        subject.infers |= infers
+        subject.loose |= loose
+        if subject.infers and subject.loose:
+            each.doubt(_LOOSE)
 
 
 def name_of(loss_fn: Any) -> str:

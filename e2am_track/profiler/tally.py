@@ -3,7 +3,7 @@
 import sys
 import time
 from _thread import RLock
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from operator import add
 from typing import Any, ClassVar
 
@@ -15,6 +15,8 @@ COST_NAMES = tuple(f"{part}_{unit}" for part in FLOP_PARTS for unit in ("flops",
 FORWARD, BACKWARD, LOSS_FORWARD, LOSS_BACKWARD, OPTIMIZER = range(0, len(COST_NAMES), 2)
 NOTHING: Cost = (0,) * len(COST_NAMES)
 Doubt = tuple[str, str]  # a label and its reason
+Tokens = int | Callable[[], int | None]  # a function, while a device is still summing a mask
+_FIELD_BITS = 120
 _LABELS = ("counted", "extrapolated", "estimated", "partial")  # from best to worst
 
 
@@ -24,6 +26,15 @@ def cost_of(part: int, flops: int, bops: int) -> Cost:
 
 def plus(first: Cost, second: Cost) -> Cost:
     return tuple(map(add, first, second))
+
+
+def pack(cost: Sequence[int]) -> int:
+    """A cost as one integer, so that a step adds it to a total in one operation, which needs no lock."""
+    return sum(amount << (_FIELD_BITS * field) for field, amount in enumerate(cost))
+
+
+def unpack(packed: int) -> Cost:
+    return tuple([packed >> (_FIELD_BITS * field) & (1 << _FIELD_BITS) - 1 for field in range(len(COST_NAMES))])
 
 
 def flop_totals(cost: Cost) -> dict[str, int]:
@@ -57,11 +68,10 @@ class Tally:
         self.has_trained = False
         self.estimator: Any = None  # the scikit-learn estimator that is watched
         self.subject: Any = None  # a subject.Subject, once torch has done something in this run
-        # Only writers lock. They replace tuples and set single keys, so a reader needs none.
-        self._lock = RLock()
-        self._cost = NOTHING
-        self._trained = (0, 0)  # samples and tokens
-        self._inferred = (0, 0)
+        self._lock = RLock()  # for writers that take more than one operation; readers need none
+        self._cost = 0  # packed
+        self._trained_samples = self._trained_tokens = 0
+        self._inferred = (0, 0)  # samples and tokens
         self._inferred_by: object = None
         self._declared: dict[str, int] = {}
         self._late: list[tuple[Callable[[], int | None], Callable[[int], None]]] = []
@@ -75,13 +85,17 @@ class Tally:
 
     def step(self) -> None:
         """Note one optimizer step."""
-        now, chain = time.monotonic(), self.chain()
-        for tally in chain:
+        tally: Tally | None = self
+        now = time.monotonic()
+        while tally is not None:
             tally.steps += 1
             tally.last_step_at = now
-        for tally in chain:
+            tally = tally.parent
+        tally = self
+        while tally is not None:
             if tally.on_step is not None:
                 tally.on_step()
+            tally = tally.parent
 
     def count(self, samples: int = 0, tokens: int = 0) -> None:
         """Add samples and tokens that the caller counted. They replace those seen at the model's input."""
@@ -93,23 +107,29 @@ class Tally:
             with tally._lock:
                 tally._declared[name] = tally._declared.get(name, 0) + int(amount)
 
-    def add(self, cost: Cost, alone: bool = False) -> None:
+    def add(self, packed_cost: int, doubt: Doubt | None = None, alone: bool = False) -> None:
         """`alone`, here and below, leaves out the enclosing runs."""
-        if self.count_flops:
-            with self._lock:
-                self._cost = tuple(map(add, self._cost, cost))
+        self._cost += packed_cost
+        if doubt is not None:
+            self._doubts[doubt] = None
         if self.parent is not None and not alone:
-            self.parent.add(cost)
+            self.parent.add(packed_cost, doubt)
 
-    def add_trained(self, samples: int, tokens: int, alone: bool = False) -> None:
-        with self._lock:
-            self._trained = (self._trained[0] + samples, self._trained[1] + tokens)
-            self.has_trained = True
+    def add_trained(self, samples: int, tokens: Tokens, alone: bool = False) -> None:
+        self.has_trained = True
+        self._trained_samples += samples
+        if isinstance(tokens, int):
+            self._trained_tokens += tokens
+        else:
+            self.later(tokens, lambda arrived: self.add_trained(0, arrived, alone=True))
         if self.parent is not None and not alone:
             self.parent.add_trained(samples, tokens)
 
-    def add_inferred(self, model: object, samples: int, tokens: int, alone: bool = False) -> None:
+    def add_inferred(self, model: object, samples: int, tokens: Tokens, alone: bool = False) -> None:
         """Only the first model counts, because the others may be later stages for the same samples."""
+        if not isinstance(tokens, int):
+            self.later(tokens, lambda arrived: self.add_inferred(model, 0, arrived, alone))
+            tokens = 0
         with self._lock:
             if self._inferred_by in (None, model):
                 self._inferred_by, self._inferred = model, (self._inferred[0] + samples, self._inferred[1] + tokens)
@@ -131,9 +151,7 @@ class Tally:
 
     def doubt(self, doubt: Doubt) -> None:
         """Note why the FLOPs are less than counted."""
-        for tally in self.chain():
-            if tally.count_flops:
-                tally._doubts[doubt] = None
+        self.add(0, doubt)
 
     def describe(self, **facts: Scalar) -> None:
         for tally in self.chain():
@@ -176,10 +194,12 @@ class Tally:
     def totals(self) -> dict[str, int]:
         """The known ones of `records.document.COUNTS`, so far. Safe on any thread."""
         self._settle()
-        samples, tokens = self._trained if self.has_trained or self.steps else self._inferred
-        seen = {"steps": self.steps} | ({"samples": samples, "tokens": tokens} if self.count_flops else {})
-        flops = {} if self._unknown() else flop_totals(self._cost)
-        return {name: amount for name, amount in seen.items() if amount} | flops | self._declared
+        counts = {"steps": self.steps}
+        if self.count_flops:
+            trained = (self._trained_samples, self._trained_tokens)
+            counts["samples"], counts["tokens"] = trained if self.has_trained or self.steps else self._inferred
+            counts |= flop_totals(self._known_cost())
+        return {name: amount for name, amount in counts.items() if amount} | self._declared
 
     def details(self) -> dict[str, Scalar]:
         """What is being trained and how the counts were obtained. Safe on any thread."""
@@ -189,14 +209,14 @@ class Tally:
         label = max((label for label, _ in doubts), key=_LABELS.index, default="counted")
         if reasons := [reason for its_label, reason in doubts if its_label == label]:
             details["flops_reason"] = "; ".join(reasons[:3])
-        if not self._unknown():
+        if any(self._known_cost()):
             details["flops_label"] = label
         elif self.steps and not reasons:
             details["flops_reason"] = "no matrix product or convolution of a model was seen"
         return details
 
-    def _unknown(self) -> bool:
-        """Without the model's own work, a total of the rest would mislead."""
-        if self._cost[FORWARD]:
-            return False
-        return not (self._cost[BACKWARD] and any(label == "estimated" for label, _ in list(self._doubts)))
+    def _known_cost(self) -> Cost:
+        """Without the model's own work, a total of the rest would mislead. An estimator's fit has no forward part."""
+        cost = unpack(self._cost)
+        is_fit = cost[BACKWARD] and any(label == "estimated" for label, _ in list(self._doubts))
+        return cost if cost[FORWARD] or is_fit else NOTHING

@@ -17,17 +17,17 @@ from e2am_track.profiler.graph import Graph
 from e2am_track.profiler.inputs import batch_of, tensors_in
 from e2am_track.profiler.observer import Observer
 from e2am_track.profiler.optimizers import optimizer_facts, update_cost
-from e2am_track.profiler.passes import Seen
+from e2am_track.profiler.seen import Seen
 from e2am_track.profiler.report import ComputeReport, ModuleCost
 from e2am_track.profiler.roots import Root
 from e2am_track.profiler.sandbox import sandbox
 from e2am_track.profiler.subject import model_facts, name_of, unwrap
-from e2am_track.profiler.tally import BACKWARD, NOTHING, Cost, Doubt, flop_totals, plus
+from e2am_track.profiler.tally import BACKWARD, NOTHING, Doubt, flop_totals, plus
 
 
 class _Trial(Seen):
     def __init__(self, model: nn.Module) -> None:
-        super().__init__(Root(model, 0))
+        super().__init__(Root().inspect(model))
         self.forward: Counter[nn.Module] = Counter()
         self.backward: Counter[nn.Module] = Counter()
         self._running = [model]
@@ -69,7 +69,7 @@ def run_trial(
     found: dict[str, Any] = {"loss": None if loss_fn is None else name_of(loss_fn)}
     cost, doubts, updated = NOTHING, trial.observer.doubts, set()
     with sandbox(model), torch.set_grad_enabled(trains):
-        tokens = batch_of(args, kwargs, root.axis, root.embeds)[1]
+        _, tokens, mask = batch_of(args, kwargs, root.axis, root.embeds)
         for module in model.modules():
             if not isinstance(module, torch.jit.ScriptModule):
                 trial.follow(module)
@@ -89,10 +89,8 @@ def run_trial(
             updated = {*graph.leaves, *(weight for weight in model.parameters() if weight.grad is not None)}
     if optimizer is not None:
         found["optimizer"] = optimizer_facts(optimizer)["optimizer"]
-        update: Cost | None = update_cost(optimizer, lambda weight: weight if weight in updated else None)
-        if update is None:
-            doubts.add(("partial", f"the update of {found['optimizer']} has no formula"))
-        cost = plus(cost, update or NOTHING)
+        update, doubt = update_cost(optimizer, lambda weight: weight if weight in updated else None)
+        cost, doubts = plus(cost, update), doubts | {doubt} if doubt else doubts
     found |= model_facts([model]) | trial.precision() | flop_totals(plus(cost, tuple(trial.cost)))
     return ComputeReport(
         system=_system(root),
@@ -101,7 +99,7 @@ def run_trial(
         flops_reason="; ".join(sorted(reason for _, reason in doubts)) or None,
         inputs=", ".join(" × ".join(map(str, each.shape)) for each in tensors_in((args, kwargs)) if not each.is_nested),
         samples=trial.samples(args, kwargs) or None,
-        tokens=int(tokens) or None,
+        tokens=(tokens if mask is None else int(mask.count_nonzero())) or None,
         macs=found.get("forward_flops", 0) // 2,
         **{name: value for name, value in found.items() if name in ComputeReport.__dataclass_fields__},
     )

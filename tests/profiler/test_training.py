@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from e2am_track.profiler import passes
+from e2am_track.profiler.seen import Seen
 from tests.profiler.support import (
     BACKWARD, FIRST, FORWARD, SECOND, WEIGHTS, Calling, batch, counting, llama, mlp, model_flops, sgd, train, unfused,
 )  # fmt: skip
@@ -208,8 +208,8 @@ def test_samples_of_sequence_first_models():
 
 def test_many_lengths_are_fitted_from_a_few(monkeypatch):
     model, lengths, taught = llama(), random.Random(0).sample(range(4, 200), 120), []
-    teach = passes.Seen.teach
-    monkeypatch.setattr(passes.Seen, "teach", lambda *args: taught.append(1) or teach(*args))
+    teach = Seen.teach
+    monkeypatch.setattr(Seen, "teach", lambda *args: taught.append(1) or teach(*args))
     forward = tokens = 0
     with counting() as tally:
         for index, length in enumerate(lengths):
