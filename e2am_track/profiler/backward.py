@@ -14,10 +14,10 @@ from e2am_track.profiler.graph import Graph
 from e2am_track.profiler.hooks import Current
 from e2am_track.profiler.meter import Answer, Meter
 from e2am_track.profiler.observer import Observer
-from e2am_track.profiler.threads import Pass, ThreadState, local
 from e2am_track.profiler.roots import is_tracing
 from e2am_track.profiler.subject import note_coverage, subjects
 from e2am_track.profiler.tally import Tally, pack
+from e2am_track.profiler.threads import Pass, ThreadState, local
 from e2am_track.profiler.uncompiled import see_through, uncompiled
 from e2am_track.safety import guarded
 
@@ -62,7 +62,7 @@ def install(patches: Patches, current: Current) -> None:
 
     @uncompiled
     def begin(state: ThreadState, args: tuple[Any, ...]) -> _Backward | None:
-        if state.busy or (tally := current()) is None or not tally.count_flops:
+        if state.busy or (tally := current()) is None or not tally.wants_flops():
             return None
         if not (state.is_main or _current_graph_task_id() == -1) or is_tracing():
             return None
@@ -80,14 +80,14 @@ def install(patches: Patches, current: Current) -> None:
         if len(state.pending) == 1 and not (state.busy or args[2] or args[4] or get_eval_frame_callback()):
             only = state.pending[0]
             plan = only.call.kind.plans.get(_offset(args[0], only))
-            if plan and plan.told is current() and (answer := plan.recall(only.call.sizes)):
+            if plan and (tally := current()) and plan.told is tally and (answer := plan.recall(only.call.sizes)):
                 try:
                     state.busy = True
                     result = run(*args, **kwargs)
                 finally:
                     state.busy, state.pending = False, []
-                plan.told.add(answer[0], answer[1])
-                plan.told.add_trained(only.call.samples, only.tokens)
+                tally.add(answer[0], answer[1])
+                tally.add_trained(only.call.samples, only.tokens)
                 return result
         this, was_busy = begin(state, args), state.busy
         try:

@@ -22,7 +22,7 @@ _calls: dict[threading.Thread, set[Any]] = {}  # the outermost calls in progress
 def intercept(patches: Patches, around: Around) -> None:
     """Run each outermost call inside `around(estimator, method, X)`, until `patches` is undone.
 
-    `around` must guard its own failures. A call that an estimator makes, on its thread or in its pool, is not outermost.
+    `around` must guard its own failures. What an estimator calls, on its thread or in its pool, is not outermost.
     """
 
     def start(base: ModuleType) -> None:

@@ -7,6 +7,7 @@ made only where the counted points determine it, and only once spare points have
 from collections.abc import Mapping
 from itertools import combinations_with_replacement
 from math import prod
+from operator import mul
 
 import numpy as np
 
@@ -36,11 +37,12 @@ class Fit:
         totals = np.maximum(costs[:, ::2].sum(axis=1, keepdims=True), 1.0)
         weights = totals.max() / totals  # errors are relative
         design = np.array([self._features(sizes) for sizes in points])
-        left, strengths, right = np.linalg.svd(design * weights, full_matrices=False)
+        left, strengths, right = np.linalg.svd(design * weights)
         rank = int((strengths > strengths[0] * 1e-11).sum())
-        self._span = right[:rank]
-        self._coefficients = self._span.T @ (left[:, :rank].T @ (costs * weights) / strengths[:rank, None])
-        errors = np.abs(design @ self._coefficients - costs)[:, ::2].sum(axis=1, keepdims=True) / totals
+        coefficients = right[:rank].T @ (left[:, :rank].T @ (costs * weights) / strengths[:rank, None])
+        self._unseen = right[rank:].tolist()  # the mixes of terms about which the points say nothing
+        self._rates: list[list[float]] = [rates if any(rates) else [] for rates in coefficients.T.tolist()]
+        errors = np.abs(design @ coefficients - costs)[:, ::2].sum(axis=1, keepdims=True) / totals
         spare = len(points) - rank
         self.exact = spare >= 1 and errors.max() < _EXACT
         self.trusted = (
@@ -63,8 +65,9 @@ class Fit:
         reach = 3 if self.exact else 1.1  # far out, a window or a chunk size may set in
         if any(abs(sizes[each]) > reach * top for each, top in zip(self._variables, self._largest, strict=True)):
             return None
-        features = np.array(self._features(sizes))
-        if len(self._span) < len(features) and np.abs(self._span @ features @ self._span - features).max() > 1e-8:
+        # Plain Python: between two steps, numpy would cost more in cache misses than it saves.
+        features = self._features(sizes)
+        if any(abs(sum(map(mul, direction, features))) > 1e-8 for direction in self._unseen):
             return None
-        cost = tuple(map(round, (features @ self._coefficients).tolist()))
+        cost = tuple([round(sum(map(mul, rates, features))) for rates in self._rates])
         return cost if min(cost) >= 0 else None

@@ -209,8 +209,8 @@ def _recurrent_backward(
 formula("mkldnn_rnn_layer")(lambda args, out: _recurrent(args[0], args[1:3]))
 formula("mkldnn_rnn_layer_backward")(lambda args, out: _recurrent_backward(args[0], args[1:3], args[5], 1, 1))
 formula("_cudnn_rnn", "miopen_rnn")(lambda args, out: _recurrent(args[0], args[1]))
-formula("_cudnn_rnn_backward")(lambda args, out: _recurrent_backward(*args[:2], args[4], args[13], 1 + args[17]))
-formula("miopen_rnn_backward")(lambda args, out: _recurrent_backward(*args[:2], args[4], args[12], 1 + args[16]))
+formula("_cudnn_rnn_backward")(lambda args, out: _recurrent_backward(args[0], args[1], args[4], args[13], 1 + args[17]))
+formula("miopen_rnn_backward")(lambda args, out: _recurrent_backward(args[0], args[1], args[4], args[12], 1 + args[16]))
 formula("_lstm_mps")(lambda args, out: _recurrent(args[0], args[2]))
 formula("lstm_mps_backward")(
     lambda args, out: _recurrent_backward(args[5], args[8], args[7][0], args[10], 1 + args[13])

@@ -81,7 +81,8 @@ class Graph:
         self.builds_graph = False  # set for `create_graph=True`
         starts = [start for start, _ in spans]
         seen: set[Any] = set()
-        in_loss, in_model = list(outputs), []
+        in_loss = list(outputs)
+        in_model: list[Any] = []
         while in_loss or in_model:
             is_loss = bool(in_loss)
             if (node := (in_loss or in_model).pop()) in seen:
@@ -121,7 +122,7 @@ class Graph:
         elif operator in _LOSSES and operator != "LogSoftmax":
             self.loss = _CLASS_NAMES.get(operator, operator)
         elif elements == 1:
-            return  # scaling the loss for accumulation or for a GradScaler is bookkeeping, which frameworks do differently
+            return  # scaling the loss for accumulation or for a GradScaler is bookkeeping, and frameworks differ
         for part, rate in zip((LOSS_FORWARD, LOSS_BACKWARD), rates, strict=True):
             self._add(part, rate * elements, 8 * largest.dtype.itemsize)
 

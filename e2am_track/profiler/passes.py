@@ -14,7 +14,7 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
-from torch import nn
+from torch import cuda, nn
 from torch._C import _current_graph_task_id
 from torch._C._autograd import _get_sequence_nr
 from torch._C._dynamo.eval_frame import get_eval_frame_callback, set_eval_frame
@@ -106,6 +106,11 @@ def install(patches: Patches, current: Current) -> None:
         _record(tally, state, this)
         return result
 
+    def replay(run: Callable[..., Any], *args: Any) -> Any:
+        if not local.state.busy and (tally := current()) is not None:
+            tally.doubt(("partial", "the work that a CUDA graph replays cannot be seen"))
+        return run(*args)
+
     def restore() -> None:
         setattr(nn.Module, _SLOT, None)
         roots.clear()
@@ -113,6 +118,7 @@ def install(patches: Patches, current: Current) -> None:
 
     patches.on_undo(module_hooks.register_module_module_registration_hook(note_change).remove)
     patches.on_undo(module_hooks.register_module_parameter_registration_hook(note_change).remove)
+    patches.wrap(cuda.CUDAGraph, "replay", replay)
     patches.on_undo(restore)
     setattr(nn.Module, _SLOT, Slot())
     compiled.install(patches, count)
@@ -123,11 +129,11 @@ def _identify(tally: Tally, roots: dict[int, Root], module: Any, args: Any, kwar
     if isinstance(module, _Loss) and not module._modules:  # often made anew for each step, so not remembered
         local.state.loss = type(module).__name__
         return None
-    if not tally.count_flops or "_is_replica" in module.__dict__ or is_tracing():
+    if not tally.wants_flops() or "_is_replica" in module.__dict__ or is_tracing():
         return None
     if (root := roots.get(key := id(module))) is None:
         root = roots[key] = Root()
-        root.reference = weakref.ref(module, lambda _: roots.pop(key, None))
+        root.reference = weakref.ref(module, lambda _: roots.pop(key, root).release())
     if root.stale:
         root.inspect(module)
     if root.is_loss:
@@ -153,6 +159,8 @@ def _observe(tally: Tally, state: ThreadState, this: Pass, module: Any, run: Any
         state.busy = False
     this.end = _get_sequence_nr()
     with _counting:
+        call.root.inspect(module)  # some libraries swap weights without telling torch
+        call.root.compiled |= state.under_compiler
         call.kind.nodes = this.end - this.start
         tally.add(*seen.teach(call))
         if call.root.sequence_first:
@@ -177,7 +185,8 @@ def _record(tally: Tally, state: ThreadState, this: Pass) -> None:
 @see_through
 def _outside_compiler(count: Callable[..., Any], module: Any, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Inside a compiled function, the compiler would take our code for the user's. Hand it back for theirs."""
-    compiler = set_eval_frame(None)
+    compiler, state = set_eval_frame(None), local.state
+    was_under_compiler, state.under_compiler = state.under_compiler, True
     try:
 
         def resume(*args: Any, **kwargs: Any) -> Any:
@@ -189,6 +198,7 @@ def _outside_compiler(count: Callable[..., Any], module: Any, run: Callable[...,
 
         return count(module, resume, args, kwargs)
     finally:
+        state.under_compiler = was_under_compiler
         set_eval_frame(compiler)
 
 
@@ -202,5 +212,7 @@ def _introduce(tally: Tally, module: Any, call: Call) -> None:
             subject.met.add(kind)
             subject.find(module, trains, kind.facts)
         subject.find_batch(call.samples, trained=False)
+    if call.root.compiled:
+        tally.describe(compiled=True)
     if not trains and not module.training:
         note_coverage(tally, infers=True)

@@ -1,7 +1,7 @@
 """A GPU's peak for dense matrix work, against which model FLOPs utilisation is measured.
 
-The figures are from NVIDIA's and AMD's data sheets, halved where those quote structured sparsity. GeForce cards are at
-the rate with 32-bit accumulation, which is what torch uses.
+The figures are NVIDIA's and AMD's published ones, without structured sparsity, and were compared with the tables in
+torchtitan and Lightning where those list the card. GeForce cards are at their rate with 32-bit accumulation.
 """
 
 import re
@@ -9,6 +9,7 @@ import re
 _KINDS = ("fp32", "tf32", "fp16", "bf16")
 # TFLOP/s for each of _KINDS. The first pattern that matches the driver's name for the card wins.
 _PEAKS: dict[str, tuple[float | None, ...]] = {
+    r"B200": (None, None, 2250, 2250),
     r"H200 NVL|H100 NVL": (60, 417.5, 835.5, 835.5),
     r"H100 PCIe": (51, 378, 756, 756),
     r"H100|G?H200": (67, 494.5, 989.5, 989.5),

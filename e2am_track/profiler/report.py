@@ -1,6 +1,7 @@
 """What `profile` found, as figures, a table and a CSV file."""
 
 import csv
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from os import PathLike
 from pathlib import Path
@@ -111,7 +112,7 @@ def _share(part: int | None, whole: int) -> str:
     return UNKNOWN if part is None or not whole else percent(round(part / whole, 4))
 
 
-def _table(rows: list[tuple[str, ...]], text_columns: int) -> str:
+def _table(rows: Sequence[Sequence[str]], text_columns: int) -> str:
     cells = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     aligned = [

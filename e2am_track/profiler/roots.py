@@ -2,6 +2,7 @@
 
 import re
 import sys
+import weakref
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
@@ -12,7 +13,7 @@ from torch._C import _is_any_autocast_enabled
 
 from e2am_track.profiler.compiled import CompiledGraph
 from e2am_track.profiler.fit import Sizes
-from e2am_track.profiler.inputs import batch_of, describe, unmasked
+from e2am_track.profiler.inputs import batch_of, describe, tensors_in, unmasked
 from e2am_track.profiler.meter import Meter
 from e2am_track.profiler.subject import is_compiled, is_quantised, unwrap, watched_losses, watched_models
 from e2am_track.profiler.tally import Doubt, Tokens
@@ -69,6 +70,11 @@ class Root:
         self._kinds: dict[tuple[Any, ...], Kind] = {}
         self._layout: list[Any] = []
 
+    def release(self) -> None:
+        """The module has died. Passes that still refer to this must not keep its weights alive."""
+        self.weights: list[Tensor] = []
+        self._first_weight = _NO_WEIGHT
+
     def inspect(self, module: nn.Module) -> "Root":
         modules, inner = list(module.modules()), unwrap(module)
         self.members = set(map(id, modules))
@@ -87,7 +93,8 @@ class Root:
         self.embeds = any(isinstance(each, nn.Embedding) for each in modules)
         self.sequence_first = any(each.__dict__.get("batch_first") is False for each in modules)
         # transformers switches checkpointing with an attribute of each layer.
-        self._switches = next((vars(each) for each in modules[:0:-1] if "gradient_checkpointing" in vars(each)), {})
+        switch = next((each for each in modules[::-1] if "gradient_checkpointing" in vars(each)), None)
+        self._switch: Any = None if switch is None else weakref.ref(switch)
         self.doubts = _doubts(modules)
         return self
 
@@ -97,7 +104,7 @@ class Root:
             is_grad_enabled() and tuple([weight.requires_grad for weight in self.weights]),
             self._first_weight.dtype,
             _is_any_autocast_enabled() and torch.get_autocast_dtype(self._first_weight.device.type),
-            self._switches.get("gradient_checkpointing"),
+            self._switch is not None and getattr(self._switch(), "gradient_checkpointing", None),
         )
 
     def signature(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...] | None:
@@ -116,9 +123,9 @@ class Root:
 
     def describe(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
         """None for a call on the meta device, which does no work."""
-        if self._first_weight.is_meta:
-            return None
         values = (*args, *kwargs.values())
+        if self._first_weight.is_meta and any(each.is_meta for each in tensors_in(values)):
+            return None
         key: list[Any] = [*self._modes(module), *kwargs]
         sizes: list[int] = []
         is_data = not describe(values, key, sizes)
@@ -163,7 +170,7 @@ def _doubts(modules: list[nn.Module]) -> set[Doubt]:
             doubts.add(("partial", "nn.DataParallel runs the model on threads of its own"))
         if is_compiled(module):
             compiled: Any = module.__dict__.get("_compiled_call_impl") or module.forward
-            settings = getattr(compiled, "get_compiler_config", dict)() or {}
+            settings: dict[str, Any] = getattr(compiled, "get_compiler_config", dict)() or {}
             if settings.get("max_autotune") or settings.get("max_autotune_gemm"):
                 doubts.add(("partial", "max-autotune compiles matrix products into kernels that cannot be seen"))
     return doubts

@@ -43,7 +43,7 @@ def install(patches: Patches, current: Current) -> None:
         if update.told is not tally:
             update.told = tally
             tally.describe(**optimizer_facts(optimizer))
-        if not tally.count_flops:
+        if not (tally.count_flops or tally.wants_flops()):
             return 0
         cost, doubt = update.cost(optimizer)
         tally.add(cost, doubt)
@@ -84,7 +84,7 @@ def install(patches: Patches, current: Current) -> None:
     patches.on_undo(register_optimizer_step_post_hook(after_step).remove)
 
 
-def _foreign_classes(base: type) -> Iterator[type]:
+def _foreign_classes(base: Any) -> Iterator[type]:
     """Those of which an instance has been made, which is when torch hooks a class's step."""
     for kind in base.__subclasses__():
         if kind not in _BUILT_IN and hasattr(vars(kind).get("step"), "hooked"):

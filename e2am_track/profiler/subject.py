@@ -69,13 +69,15 @@ def model_facts(models: list[nn.Module]) -> dict[str, Scalar]:
     return facts
 
 
-def precision_facts(device: torch.device, dtype: torch.dtype, autocast: bool) -> dict[str, Scalar]:
+def precision_facts(device: torch.device, dtype: torch.dtype, autocast: bool, convolves: bool) -> dict[str, Scalar]:
     """From the type in which most of the matrix work ran."""
     name = _PRECISIONS.get(dtype, str(dtype).removeprefix("torch."))
     facts: dict[str, Scalar] = {"device": str(device), "precision": f"{name} autocast" if autocast else name}
     if device.type == "cuda":
         # The older `allow_tf32` raises once the newer setting has been used.
         facts["tf32"] = tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
+        if convolves:  # cuDNN has its own setting, which is on by default
+            tf32 = torch.backends.cudnn.conv.fp32_precision == "tf32"
         kind = "tf32" if name == "fp32" and tf32 else name
         facts["peak_flops_per_s"] = peak_flops_per_s(torch.cuda.get_device_name(device), kind)
     return facts
@@ -118,9 +120,8 @@ class Subject:
             self._facts["loss"] = name
 
     def _refresh(self) -> None:
-        compiled = self._facts.get("compiled") or any(map(is_compiled, self._found.values()))
         facts = model_facts(list((self._given or self._found).values()))
-        self._facts.update(facts, compiled=bool(compiled or facts["compiled"]))
+        self._facts.update(facts, compiled=self._facts.get("compiled") or facts["compiled"])
         self._facts.setdefault("checkpointing", False)
 
 

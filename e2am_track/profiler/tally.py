@@ -30,7 +30,7 @@ def plus(first: Cost, second: Cost) -> Cost:
 
 def pack(cost: Sequence[int]) -> int:
     """A cost as one integer, so that a step adds it to a total in one operation, which needs no lock."""
-    return sum(amount << (_FIELD_BITS * field) for field, amount in enumerate(cost))
+    return sum(amount << (_FIELD_BITS * field) for field, amount in enumerate(cost) if amount)
 
 
 def unpack(packed: int) -> Cost:
@@ -82,6 +82,10 @@ class Tally:
 
     def chain(self) -> "list[Tally]":
         return [self] if self.parent is None else [self, *self.parent.chain()]
+
+    def wants_flops(self) -> bool:
+        """For itself or for a run around it."""
+        return self.count_flops or (self.parent is not None and self.parent.wants_flops())
 
     def step(self) -> None:
         """Note one optimizer step."""

@@ -25,6 +25,7 @@ class Pass:
 class ThreadState:
     def __init__(self) -> None:
         self.busy = False  # inside a pass, forward or backward
+        self.under_compiler = False  # inside a compiled function, in a part that is not in a graph
         self.pending: list[Pass] = []  # passes that a backward pass may yet reach
         self.forgotten = 0  # autograd nodes numbered below this belong to passes that are no longer pending
         self.last: Pass | None = None

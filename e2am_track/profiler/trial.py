@@ -17,10 +17,10 @@ from e2am_track.profiler.graph import Graph
 from e2am_track.profiler.inputs import batch_of, tensors_in
 from e2am_track.profiler.observer import Observer
 from e2am_track.profiler.optimizers import optimizer_facts, update_cost
-from e2am_track.profiler.seen import Seen
 from e2am_track.profiler.report import ComputeReport, ModuleCost
 from e2am_track.profiler.roots import Root
 from e2am_track.profiler.sandbox import sandbox
+from e2am_track.profiler.seen import Seen
 from e2am_track.profiler.subject import model_facts, name_of, unwrap
 from e2am_track.profiler.tally import BACKWARD, NOTHING, Doubt, flop_totals, plus
 

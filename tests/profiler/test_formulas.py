@@ -85,7 +85,12 @@ ARCHITECTURES = {
         transformer(
             "T5ForConditionalGeneration",
             inputs=["input_ids", "decoder_input_ids"],
-            **{"vocab_size": 50, "d_model": 16, "d_kv": 4, "d_ff": 24, "num_layers": 1, "num_heads": 2},
+            vocab_size=50,
+            d_model=16,
+            d_kv=4,
+            d_ff=24,
+            num_layers=1,
+            num_heads=2,
         ),
         IDS,
     ),

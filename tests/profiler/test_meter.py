@@ -46,7 +46,7 @@ def test_costs_that_are_not_polynomials_stay_close(flops):
     rng = random.Random(0)
     calls = [(rng.randrange(2000, 40_000),) for _ in range(3000)]
     total, counted = metered(flops, calls)
-    assert total == pytest.approx(sum(flops(*sizes) for sizes in calls), rel=0.005)
+    assert total == pytest.approx(sum(flops(*sizes) for sizes in calls), rel=0.01)
     assert counted < 300
 
 

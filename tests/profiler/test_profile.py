@@ -8,19 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import e2am_track as e2am
-from tests.profiler.support import (
-    BACKWARD,
-    FIRST,
-    FORWARD,
-    SECOND,
-    WEIGHTS,
-    Calling,
-    batch,
-    counting,
-    llama,
-    mlp,
-    train,
-)
+from tests.profiler.support import BACKWARD, FIRST, FORWARD, SECOND, WEIGHTS, batch, counting, llama, mlp, train
 
 
 def test_it_agrees_with_one_step_of_a_run():
@@ -107,7 +95,7 @@ def test_lazy_compiled_and_scripted_models():
     for model in (
         lazy,
         torch.compile(mlp(), backend=never),
-        Calling(torch.compile(mlp(), backend=never), lambda m, x: m(x)),
+        nn.Sequential(torch.compile(mlp(), backend=never)),
         torch.jit.script(mlp()),
     ):
         report = e2am.profile(model, batch()[0])

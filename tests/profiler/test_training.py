@@ -12,8 +12,21 @@ from torch.utils.checkpoint import checkpoint
 
 from e2am_track.profiler.seen import Seen
 from tests.profiler.support import (
-    BACKWARD, FIRST, FORWARD, SECOND, WEIGHTS, Calling, batch, counting, llama, mlp, model_flops, sgd, train, unfused,
-)  # fmt: skip
+    BACKWARD,
+    FIRST,
+    FORWARD,
+    SECOND,
+    WEIGHTS,
+    Calling,
+    batch,
+    counting,
+    llama,
+    mlp,
+    model_flops,
+    sgd,
+    train,
+    unfused,
+)
 
 
 def test_a_plain_loop_with_a_short_last_batch_and_validation():
