@@ -18,7 +18,12 @@ from e2am_track.run.sink import Sink
 from e2am_track.safety import guarded
 
 # A framework's module, and our adapter for it, which has `install(module, patches, session)`.
-_ADAPTERS: dict[str, str] = {}
+_ADAPTERS = {
+    "lightning.pytorch": "lightning",
+    "pytorch_lightning": "lightning",
+    "transformers.trainer": "transformers",
+    "sklearn.base": "sklearn",
+}
 
 
 class Session:

@@ -53,10 +53,11 @@ def allow_tf32(patches: Patches) -> None:
 
 def checkpoint_blocks(model: nn.Module, patches: Patches) -> None:
     """Recompute the activations of the model's blocks during the backward pass, rather than keep them."""
-    if getattr(model, "supports_gradient_checkpointing", False):  # transformers
-        if not model.is_gradient_checkpointing:
-            model.gradient_checkpointing_enable({"use_reentrant": False})
-            patches.on_undo(model.gradient_checkpointing_disable)
+    if getattr(model, "supports_gradient_checkpointing", False):  # transformers, which renamed these in version 5
+        name = f"{'activation' if hasattr(model, 'activation_checkpointing_enable') else 'gradient'}_checkpointing"
+        if not getattr(model, f"is_{name}"):
+            getattr(model, f"{name}_enable")({"use_reentrant": False})
+            patches.on_undo(getattr(model, f"{name}_disable"))
         return
     if not (blocks := list(dict.fromkeys(_blocks(model)))):
         raise ValueError("activation_checkpointing needs blocks of layers inside an nn.Sequential or nn.ModuleList.")

@@ -5,6 +5,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 QUIET = {"reports": False, "silent": True}
+BARE_LIGHTNING = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
 
 
 def network(outputs=3):
@@ -24,3 +25,24 @@ def loader(*tensors, batch_size=8, **options):
 
 def weights(model):
     return torch.cat([each.detach().flatten().double() for each in model.state_dict().values()])
+
+
+class Classifier:
+    """The methods of a LightningModule, for either package's base."""
+
+    def __init__(self, each_step=None):
+        super().__init__()
+        self.net, self.each_step = network(), each_step
+
+    def training_step(self, batch):
+        if self.each_step:
+            self.each_step(self.global_step)
+        loss = nn.functional.cross_entropy(self.net(batch[0]), batch[1])
+        self.log("train_loss", loss)
+        return loss
+
+    def validation_step(self, batch):
+        self.log("val_acc", (self.net(batch[0]).argmax(1) == batch[1]).float().mean())
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
