@@ -1,4 +1,4 @@
-"""A run as it stands in a tracker, which may hold newer totals than its stored document: it is running, or was killed."""
+"""A run as it stands in a tracker. One that is running, or was killed, has newer totals there than its document."""
 
 import time
 from collections.abc import Sequence

@@ -41,4 +41,4 @@ def deliver(delivery: Delivery) -> None:
             delivery.advance()
         except Rejected:  # given up after a few attempts, so this ends
             time.sleep(0.2)
-    delivery.sink.flush(exiting=True)
+    delivery.flush(exiting=True)

@@ -103,7 +103,7 @@ class Courier:
                     self.health = "well"
 
     def _flush(self, delivery: Delivery) -> None:
-        if delivery.sink.flush(self.exiting):
+        if delivery.flush(self.exiting):
             self.unflushed = [each for each in self.unflushed if each is not delivery]
 
     def _attempt(self, action: Callable[[Delivery], None], delivery: Delivery) -> bool:
@@ -158,7 +158,7 @@ def wait_at_exit() -> None:
         if courier.health != "slow" or courier.progressed:
             courier.wait(lambda each=courier: not each.deliveries and not each.unflushed, deadline_at)  # type: ignore[misc]
         courier.exiting = False  # a SIGTERM handler may let the process live on
-    unsent = [each for courier in couriers for each in courier.deliveries]
+    unsent = [each for courier in couriers for each in (*courier.deliveries, *courier.unflushed)]
     if kept := [each for each in unsent if each.is_saved]:
         folder = shlex.quote(os.path.commonpath([each.path.parents[1] for each in kept if each.path]))
         advice = f"it is kept in the journal. Send it with: e2am sync {folder}"

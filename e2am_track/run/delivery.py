@@ -77,10 +77,15 @@ class Delivery:
             self._events_sent += 1
         if whole:
             self._attempt(self.sink.finish, whole)
+            self.done = True
+
+    def flush(self, exiting: bool) -> bool:
+        """Once it is done. Whether nothing is left, for this process or for `e2am sync`."""
+        if is_flushed := self.sink.flush(exiting):
             self.save(done=True)
+        return is_flushed
 
     def save(self, done: bool = False) -> None:
-        """`done` is set last, as the process may then exit at once."""
         if self.path is not None and (address := self.sink.address()) is not None:
             state = {"sink": self.sink.name, "address": address, "cursor": self._cursor, "done": done}
             with suppress(OSError):  # the journal has warned of the disk
@@ -88,7 +93,6 @@ class Delivery:
                 self.is_saved = True
                 for suffix in (_EARLIER, _RELEASED) if done else ():
                     self.path.with_suffix(suffix).unlink(missing_ok=True)
-        self.done = done
 
     def restore(self, state: dict[str, Any], document: RunDocument) -> None:
         """Carry on from a saved state, to the end of `document`."""
@@ -101,10 +105,8 @@ class Delivery:
         if (stored := self.sink.open(ours)) is not None:
             whole, holds_ours = self._with_earlier(ours).summary, ours.summary.run_id in session_ids(stored)
             # A running session's summary bears the first session's id, so it may be ours without saying so.
-            may_be_ours = self._knows_earlier and (stored.summary.status, stored.summary.run_id) == (
-                "running",
-                whole.run_id,
-            )
+            is_running = stored.summary.status == "running"
+            may_be_ours = self._knows_earlier and is_running and stored.summary.run_id == whole.run_id
             if not (holds_ours or may_be_ours or self._cursor):
                 self.earlier = stored
                 self._keep(_EARLIER, stored)
@@ -112,9 +114,10 @@ class Delivery:
                 # A later session has resumed the tracker run from what we had sent. It must not be overwritten.
                 self.is_outdated = stored.summary.sessions > whole.sessions
             else:
-                self.is_outdated = stored.summary.status != "running" or stored.summary.sessions > 1
+                self.is_outdated = not is_running or stored.summary.sessions > 1
         self._knows_earlier = self._is_open = True
-        self.save(done=self.is_outdated)
+        self.save()
+        self.done = self.is_outdated
 
     def _next_batch(self, feed: Feed, document: RunDocument | None, whole: RunDocument | None) -> bool:
         cursor, points = dict(self._cursor), []

@@ -29,9 +29,7 @@ class TensorBoardSink(Sink):
         self, log_dir: str | os.PathLike[str] | None = None, run_dir: str | os.PathLike[str] | None = None
     ) -> None:
         if "://" in f"{log_dir} {run_dir}":
-            raise ValueError(
-                "TensorBoardSink writes to local folders only. Mount the bucket, or copy the folder there."
-            )
+            raise ValueError("TensorBoardSink writes to local folders only. Mount the bucket, or copy to it later.")
         self._log_dir, self._run_dir = _absolute(log_dir), _absolute(run_dir)
         self._path, self._size = Path(), 0
 
@@ -50,6 +48,7 @@ class TensorBoardSink(Sink):
         own_name = f"{file_name(document.summary.run_name)}-{file_name(document.summary.run_id[:8])}"
         folder = Path(self._run_dir, _SUBFOLDER) if self._run_dir else Path(self._log_dir or "", own_name)
         self.link = self._run_dir or str(folder)
+        folder.mkdir(parents=True, exist_ok=True)
         # TensorBoard reads a folder's files in the order of their names, and W&B only those that name this host.
         self._path = folder / FILE_NAME.format(f"{time.time():.6f}")
         with suppress(UnreadableRun):
@@ -70,18 +69,18 @@ class TensorBoardSink(Sink):
         params = {"e2am/run": summary.run_name} | {name: _typed(value) for name, value in document.params.items()}
         row = events.hparams(f"{summary.run_name}-{summary.run_id[:8]}", params, now_s - summary.duration_s)
         stored = events.json_text(DOCUMENT_TAG, document.to_json())
-        self._path.parent.mkdir(parents=True, exist_ok=True)
-        write_file(self._path.with_name(PAGE), render_page(document))
+        with suppress(FileNotFoundError):
+            write_file(self._path.with_name(PAGE), render_page(document))
         self._append(events.event(now_s, 0, row) + events.event(now_s, summary.power_readings, stored))
 
     def _append(self, records: bytes) -> None:
-        """Writes over whatever a full disk left of the last attempt."""
-        self._path.parent.mkdir(parents=True, exist_ok=True)  # scripts clear their log folder
-        with self._path.open("ab") as file:
+        """Writes over whatever a full disk left of the last attempt. A folder that the user has deleted stays so."""
+        with suppress(FileNotFoundError), self._path.open("ab") as file:
             size = self._size if file.tell() >= self._size else 0
             file.truncate(size)
             size += file.write(records if size else events.header(time.time()) + records)
-        self._size = size
+            file.flush()
+            self._size = size
 
 
 def target_of(run_dir: str) -> str:

@@ -1,5 +1,6 @@
 """The W&B runs that we make, kept apart from the user's."""
 
+import atexit
 import os
 import sys
 import threading
@@ -7,12 +8,15 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-from e2am_track.patches import Patches
+from e2am_track.patches import Patches, after_fork
 from e2am_track.records.document import Summary
+from e2am_track.safety import guarded
 
 # We are not asked to record the machine or the terminal, only to publish.
-_QUIET = {"x_disable_stats": True, "console": "off", "silent": True}
+_QUIET = {"x_disable_stats": True, "x_save_requirements": False, "console": "off", "silent": True}
 _thread = threading.local()
+_unfinished: set[str] = set()  # our runs' ids, from before they are made
+after_fork(_unfinished.clear)
 
 
 def is_starting() -> bool:
@@ -22,13 +26,22 @@ def is_starting() -> bool:
 
 def users_runs() -> list[Any]:
     """Those open in this process, oldest first. `wandb.run` alone misses any made with `reinit="create_new"`."""
-    setup = getattr(sys.modules.get("wandb.sdk.wandb_setup"), "_singleton", None)
-    return [run for run in getattr(setup, "_active_runs", ()) if run._init_pid == os.getpid()]
+    return [run for run in getattr(_setup(), "_active_runs", ()) if run._init_pid == os.getpid()]
 
 
 def users_run() -> Any:
     runs, global_run = users_runs(), getattr(sys.modules.get("wandb"), "run", None)
     return global_run if global_run in runs else runs[-1] if runs else None
+
+
+def prepare() -> Any:
+    """Start W&B's local process now, so that its exit handler comes after ours. Returns W&B's settings."""
+    import wandb
+
+    settings = wandb.setup().settings
+    atexit.unregister(_leave_unfinished)
+    atexit.register(_leave_unfinished)
+    return settings
 
 
 def start(summary: Summary, options: dict[str, Any]) -> Any:
@@ -42,17 +55,31 @@ def start(summary: Summary, options: dict[str, Any]) -> Any:
         "id": summary.run_id[:12],  # the same at each attempt, so that one which half succeeded leaves no second run
         "resume": None if options["mode"] in ("offline", "dryrun") else "allow",
     }
-    known = {name: value for name, value in options.items() if value is not None}
+    known = defaults | {name: value for name, value in options.items() if value is not None}
+    _unfinished.add(known["id"])
     _hide_ours()
     _thread.is_starting = True
     try:
-        return wandb.init(**defaults | known | {"reinit": "create_new", "settings": _QUIET | given})
+        return wandb.init(**known | {"reinit": "create_new", "settings": _QUIET | given})
     finally:
         _thread.is_starting = False
 
 
 def finish(run: Any, exit_code: int) -> None:
     run.finish(exit_code)
+    _unfinished.discard(run.id)
+
+
+def _leave_unfinished() -> None:
+    """W&B's exit handler waits for its server without end. That is for the user's runs to ask for, and not ours."""
+    if _unfinished and not users_runs():
+        with guarded("leaving the W&B run"):
+            if cleanup := getattr(getattr(_setup(), "_connection", None), "_cleanup", None):
+                cleanup()  # unregisters that handler; W&B's process ends with ours
+
+
+def _setup() -> Any:
+    return getattr(sys.modules.get("wandb.sdk.wandb_setup"), "_singleton", None)
 
 
 @cache

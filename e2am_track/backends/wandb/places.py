@@ -59,7 +59,7 @@ class Live:
 
     def put_files(self, files: dict[str, str]) -> None:
         for path in _write_all(files, self.run.dir):
-            self.run.save(escape(str(path)), base_path=escape(self.run.dir), policy="now")
+            self.run.save(path, base_path=self.run.dir, policy="now", glob=False)
 
     def _of_earlier_folder(self) -> RunDocument | None:
         """Offline, each session of one run id has a folder, and W&B restores nothing."""

@@ -67,8 +67,7 @@ class WandbSink(Sink):
             return copy.copy(self)
         if (run := own.users_run()) is not None:
             return self.joining(run)
-        # W&B's process is started now, so that its exit handler comes after ours.
-        settings = wandb.setup().settings
+        settings = own.prepare()
         mode = self._options.get("mode") or settings.mode
         if mode == "disabled" or getattr(wandb.run, "disabled", False):
             return Sink()
@@ -117,6 +116,7 @@ class WandbSink(Sink):
     def finish(self, document: RunDocument) -> None:
         self._current_place().put_files(stored_files(document))
         if self._joined is None:
+            self.write([], document.summary)  # for `e2am sync`, after an exit that cut W&B's upload short
             given = self._run.config
             given.update({name: value for name, value in document.params.items() if name not in given})
             self._exit_code = int(document.summary.status not in ("completed", "stopped"))
