@@ -49,7 +49,7 @@ class _Call:
             run.observe({f"cv_{_score_name(estimator)}": estimator.best_score_})
 
     def count_in_ending_run(self) -> None:
-        """MLflow's own autolog starts and ends a tracker run within the fit. Those of a search's candidates end first."""
+        """MLflow's own autolog starts and ends a tracker run within the fit, and one inside that for each candidate."""
         run = run_to_add_to()
         if run is not None and (run.parent is None or run is self.run) and _is_fitted(self.estimator):
             self.count_in(run)
@@ -83,6 +83,10 @@ class _Waiting:
                 self._start_run(call)
             self._calls.pop(call, None)
 
+    def cancel(self) -> None:
+        if (timer := self._timer) is not None:
+            timer.cancel()
+
     def _set_timer(self) -> None:
         self._timer = threading.Timer(min(call.due_at for call in self._calls) - time.monotonic(), self._wake)
         self._timer.daemon = True
@@ -107,6 +111,7 @@ class _Waiting:
 def install(module: ModuleType, patches: Patches, session: "Session") -> None:
     waiting = _Waiting(session)
     after_fork(waiting.forget)
+    patches.on_undo(waiting.cancel)
     intercept(patches, partial(_around, waiting))
 
 

@@ -25,7 +25,7 @@ _sessions: list["Session"] = []  # autolog's, while it is on
 
 
 class E2AMCallback(CallbackSettings, TrainerCallback):
-    """Measures each `train()` as a run, and publishes it to the trackers in `report_to`. Takes `monitor`'s arguments."""
+    """Measures each `train()` as a run, and publishes it where `report_to` says. Takes `monitor`'s arguments."""
 
     def __new__(cls, *args: Any, **kwargs: Any) -> "E2AMCallback":
         """Not `__init__`, which a copy that is sent to another process skips."""

@@ -9,6 +9,7 @@ from lightning.pytorch.loggers import MLFlowLogger, TensorBoardLogger, WandbLogg
 
 import e2am_track as e2am
 from e2am_track.integrations import LightningCallback
+from tests.backends.conftest import wandb  # noqa: F401
 from tests.trainer.toys import BARE_LIGHTNING, QUIET, Classifier, loader, network, points
 from tests.workloads import local_runs
 
@@ -68,16 +69,11 @@ def test_epochs_phases_and_metrics_without_a_logger():
 
 
 @every_way
-def test_it_publishes_to_every_logger_and_records_a_metric_once(way, mlflow):
-    import wandb
-
-    wandb.teardown()  # it remembers its folder
+def test_it_publishes_to_every_logger_and_records_a_metric_once(way, mlflow, wandb):  # noqa: F811
     callbacks = measure(way)
     loggers = [MLFlowLogger(tracking_uri=mlflow.get_tracking_uri()), TensorBoardLogger("boards"), WandbLogger()]
-    try:
-        fit(callbacks=callbacks, logger=loggers)
-    finally:
-        wandb.teardown()
+    fit(callbacks=callbacks, logger=loggers)
+    wandb.finish()
     (local,) = e2am.load("results")
     assert [len(local.document.metrics[name].value) for name in ("val_acc", "train_loss")] == [2, 14]
     for source in (f"mlflow:{loggers[0].run_id}", "boards", "wandb"):

@@ -8,6 +8,7 @@ import transformers
 
 import e2am_track as e2am
 from e2am_track.integrations import E2AMCallback
+from tests.backends.conftest import wandb  # noqa: F401
 from tests.integrations.tiny_gpt import LENGTHS, ROWS, tiny_gpt, trainer_for
 from tests.servers import free_port
 from tests.trainer.toys import QUIET, weights
@@ -46,14 +47,9 @@ def test_measuring_changes_no_weight():
 
 
 @every_way
-def test_it_publishes_where_the_trainer_reports_and_records_a_metric_once(way, mlflow):
-    import wandb
-
-    wandb.teardown()  # it remembers its folder
-    try:
-        trainer_for(measure(way), report_to=["mlflow", "tensorboard", "wandb"], logging_steps=1).train()
-    finally:
-        wandb.teardown()
+def test_it_publishes_where_the_trainer_reports_and_records_a_metric_once(way, mlflow, wandb):  # noqa: F811
+    trainer_for(measure(way), report_to=["mlflow", "tensorboard", "wandb"], logging_steps=1).train()
+    wandb.finish()
     (local,) = e2am.load("results")
     assert [len(curve.value) for name, curve in local.document.metrics.items() if name.endswith("grad_norm")] == [6]
     for source in (f"mlflow:{mlflow.last_active_run().info.run_id}", "out", "wandb"):
