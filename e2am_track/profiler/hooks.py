@@ -9,6 +9,12 @@ from e2am_track.profiler.tally import Demand, Tally
 Current = Callable[[], Tally | None]
 
 
+def check_torch(torch: ModuleType) -> None:
+    """In older releases, watching operators makes a compiled model run eagerly from then on."""
+    if torch.__version__ < "2.9.0a0":  # torch's version compares as a version
+        raise ImportError(f"Counting FLOPs needs torch 2.9 or later, and this is {torch.__version__}.")
+
+
 def install(patches: Patches, current: Current) -> None:
     """Credit work to `current()`, which answers for the calling thread, until `patches` is undone."""
 
@@ -18,6 +24,7 @@ def install(patches: Patches, current: Current) -> None:
         steps.install(patches, current)
 
     def count_flops(torch: ModuleType) -> None:
+        check_torch(torch)
         from e2am_track.profiler import backward, passes
 
         passes.install(patches, current)

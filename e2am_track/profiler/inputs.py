@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
@@ -42,9 +43,13 @@ def _describe_container(value: Any, kind: list[Any], sizes: list[int], depth: in
     if isinstance(value, list | tuple):
         if len(value) <= _LONGEST:
             return describe(value, kind, sizes, depth)
+        kind.append(...)
         sizes += (len(value), sum(item.numel() for item in value if isinstance(item, Tensor)))
     elif isinstance(value, Mapping):
         return describe(value.values(), kind, sizes, depth)
+    elif isinstance(value, np.ndarray):
+        kind.append(value.ndim)
+        sizes += value.shape
     elif _is_cache(value):
         sizes.append(_cached_length(value))
         kind.append(sizes[-1] > 0)

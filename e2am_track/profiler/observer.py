@@ -43,7 +43,10 @@ class _Operator:
         self.uncounted = heavy and self.formula is None and not self.composite
         self.value_dependent = self.name in _VALUE_DEPENDENT
         self.indexes = self.name == "aten::index"
-        self.plain = not (self.formula or self.composite or self.uncounted or self.value_dependent or self.indexes)
+        self.reads = self.name in ("aten::_local_scalar_dense", "aten::equal")
+        self.plain = not (
+            self.reads or self.formula or self.composite or self.uncounted or self.value_dependent or self.indexes
+        )
 
 
 def _registered_formula(func: Any) -> Formula | None:
@@ -97,6 +100,8 @@ class Observer(TorchDispatchMode):
                 return result
         if operator.uncounted or operator.formula is not None:
             self.doubts.add(("partial", f"the operator {operator.name} has no formula"))
+        elif operator.reads:  # the code may branch on it. While gradients are recorded, the graph's size would tell.
+            self.value_dependent |= not torch.is_grad_enabled()
         elif operator.indexes:
             self.value_dependent |= any(index is not None and index.dtype == torch.bool for index in args[1])
         else:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from e2am_track.profiler.hooks import check_torch
 from e2am_track.profiler.report import ComputeReport
 from e2am_track.safety import require
 
@@ -25,6 +26,7 @@ def profile(
     require("torch", "torch")
     import torch
 
+    check_torch(torch)
     from e2am_track.profiler.trial import run_trial
 
     if not isinstance(model, torch.nn.Module):

@@ -122,10 +122,11 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         os.environ["E2AM_OUTPUT_DIR"] = folder
         mlp = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10))
-        steady_state("MLP", mlp, classify, [[(torch.randn(32, 64), torch.randint(10, (32,)))] * 150] * 25)
-        steady_state("Llama, 2 layers × 32", llama(32, 2, 500), predict_next, [[torch.randint(500, (2, 16))] * 10] * 40)
-        steady_state("Llama, 4 layers × 128", llama(128, 4, 500), predict_next, [[torch.randint(500, (4, 64))]] * 100)
-        many_lengths(llama(64, 2, 500), steps=800)
+        steady_state("MLP", mlp, classify, [[(torch.randn(32, 64), torch.randint(10, (32,)))] * 120] * 20)
+        steady_state("Llama, 2 layers × 32", llama(32, 2, 500), predict_next, [[torch.randint(500, (2, 16))] * 8] * 30)
+        steady_state("Llama, 4 layers × 128", llama(128, 4, 500), predict_next, [[torch.randint(500, (4, 64))]] * 60)
+        steady_state("Llama, 4 layers × 256", llama(256, 4, 500), predict_next, [[torch.randint(500, (4, 96))]] * 30)
+        many_lengths(llama(64, 2, 500), steps=600)
 
 
 if __name__ == "__main__":

@@ -172,3 +172,13 @@ def test_compiled_models_compile_as_often_and_are_counted(form):
         assert (tally.steps, tally.totals()["samples"]) == (counted_steps, 6 * counted_steps)
         assert (tally.details()["compiled"], tally.details()["flops_label"]) == (True, "counted")
     torch._dynamo.reset()
+
+
+def test_an_old_torch_gives_steps_and_says_why_no_flops(monkeypatch, caplog):
+    monkeypatch.delenv("E2AM_STRICT")
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.6.0+cu124"))
+    model = mlp()
+    with counting() as tally:
+        train(model, sgd(model), [6] * 3)
+    assert tally.totals() == {"steps": 3}
+    assert "needs torch 2.9" in caplog.text

@@ -304,3 +304,11 @@ def test_distributed_data_parallel(tmp_path):
         torch.distributed.destroy_process_group()
     assert model_flops(tally) == (30 * FORWARD, 30 * BACKWARD)
     assert (tally.totals()["samples"], tally.details()["model"]) == (30, "Sequential")
+
+
+def test_an_early_exit_at_inference_is_noticed():
+    model = Calling(mlp(), lambda inner, data: inner(data) if data.sum() > 0 else inner[0](data)).eval()
+    with counting() as tally, torch.no_grad():
+        for sign in [1, 1, 1, -1, -1, 1, -1, 1, 1, -1]:
+            model(torch.full((1, 12), float(sign)))
+    assert model_flops(tally)[0] == pytest.approx(10 * FIRST + 6 * SECOND, rel=0.05)
