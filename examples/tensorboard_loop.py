@@ -11,6 +11,7 @@ import e2am_track as e2am
 e2am.autolog(country="FR", interval_s=0.1)
 
 torch.manual_seed(0)
+torch.set_num_threads(1)  # more only slow down a model this small
 inputs = torch.randn(2048, 16)
 labels = (inputs[:, 0] * inputs[:, 1] > 0).long()
 

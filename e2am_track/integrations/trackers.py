@@ -32,9 +32,13 @@ class _Listener:
         self.start_run: Callable[[Sink, str | None], object] | None = None  # set while autolog is on
         self.open_to_trackers: set[Run] = set()
         self.closed_writers: dict[Run, set[str]] = {}  # the targets of those that a run still publishes to
+        # A writer that was open before a run may be left over from the trial before. It is joined once it is used, or
+        # at the end if no other has turned up.
+        self.unproven_writers: dict[str, tuple[Run, Sink]] = {}  # by target
 
     def started(self, sink: Sink, name: str | None) -> None:
         run = active.enclosing_run()
+        self.prove(sink.target)
         if run is not None and sink.name == _WRITER:
             for target in self.closed_writers.pop(run, set()) - {sink.target}:
                 run.release(target)
@@ -70,20 +74,31 @@ class _Listener:
             run.release(target, status, error)
 
     def logged(self, target: str, metrics: dict[str, Any], step: int | None) -> bool:
+        if self.unproven_writers:
+            self.prove(target)
         if (run := publisher_of(target)) is not None and not self.fitting.is_relaying:
             run.observe(metrics, step)
         return run is not None
 
     def configured(self, target: str, params: dict[str, Any]) -> None:
+        self.prove(target)
         if (run := publisher_of(target)) is not None:
             run.log_params(params)
 
+    def prove(self, target: str | None) -> None:
+        if (unproven := self.unproven_writers.pop(target or "", None)) is not None:
+            join(*unproven)
+
     def forget(self, run: Run) -> None:
+        """As it ends, while its sinks are still open."""
+        for target, (owner, sink) in list(self.unproven_writers.items()):
+            if owner is run and self.unproven_writers.pop(target, None) and not _has(run, _WRITER):
+                run.outbox.add(sink)
         self.open_to_trackers.discard(run)
         self.closed_writers.pop(run, None)
 
     def _is_same_training(self, run: Run, sink: Sink) -> bool:
-        if run not in self.open_to_trackers or any(other.name == sink.name for other in run.outbox.sinks):
+        if run not in self.open_to_trackers or _has(run, sink.name):
             return False
         if run is self.fitting.adopter:
             return True
@@ -115,11 +130,15 @@ def start_run(settings: Settings, sinks: Sequence[Sink], join_trackers: bool, or
     if (notifiers := notifiers_from_environment(besides=sinks)) and family.find_ancestor() is None:
         sinks = [*sinks, *notifiers]
     bound = [sink.bind() for sink in sinks]
-    if join_trackers:
-        bound += [sink for sink, _ in active_tracker_runs()]
+    found = [sink for sink, _ in active_tracker_runs()] if join_trackers else []
+    for sink in (*bound, *found):
+        listener.prove(sink.target)  # or this run and the one around it would both add to that writer's total
+    unproven = {s.target: s for s in found if s.name == _WRITER and s.target and not publisher_of(s.target)}
+    bound += [sink for sink in found if sink.target not in unproven]
     by_target = {sink.target or id(sink): sink for sink in reversed(bound)}
     run = Run(settings, list(by_target.values())[::-1], origin, **options)
     _take_params(run, bound)
+    listener.unproven_writers |= {target: (run, sink) for target, sink in unproven.items() if target not in by_target}
     watchers.hold(run)
     if join_trackers:
         listener.open_to_trackers.add(run)
@@ -130,10 +149,15 @@ def start_run(settings: Settings, sinks: Sequence[Sink], join_trackers: bool, or
 def join(run: Run, sink: Sink) -> None:
     """Add a bound sink to a run that has begun, unless its tracker run is being published to already."""
     with guarded(f"joining the {sink.name} run"):
+        listener.prove(sink.target)
         if not run.ranks.is_follower and (sink.target is None or publisher_of(sink.target) is None):
             run.outbox.add(sink)
             _take_params(run, [sink])
             active.finish_at_exit()
+
+
+def _has(run: Run, sink_name: str) -> bool:
+    return any(sink.name == sink_name for sink in run.outbox.sinks)
 
 
 def _take_params(run: Run, sinks: Sequence[Sink]) -> None:

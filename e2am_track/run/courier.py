@@ -88,7 +88,9 @@ class Courier:
                 failures += 1
                 if failures == 2:  # the service's fault, not one run's
                     return False
-            if not delivery.done and delivery.sink.target is not None:
+            if delivery.done:
+                self._attempt(self._flush, delivery)
+            elif delivery.sink.target is not None:
                 busy_targets.add(delivery.sink.target)
         return all(self._attempt(self._flush, delivery) for delivery in self.unflushed) and not failures
 

@@ -30,8 +30,9 @@ def patient_and_fresh_couriers(monkeypatch):
 def command(*arguments, returncode=0):
     """Everything that `e2am` prints."""
     output = io.StringIO()
-    with mock.patch.object(sys, "argv", ["e2am", *arguments]), redirect_stdout(output), redirect_stderr(output):
-        ended = pytest.raises(SystemExit, main)
+    given = mock.patch.object(sys, "argv", ["e2am", *arguments])
+    with given, redirect_stdout(output), redirect_stderr(output), pytest.raises(SystemExit) as ended:
+        main()
     assert (ended.value.code or 0) == returncode, output.getvalue()
     return output.getvalue()
 

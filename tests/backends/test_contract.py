@@ -72,7 +72,7 @@ class TensorBoard:
         from torch.utils.tensorboard import SummaryWriter
 
         with SummaryWriter("runs/users") as writer:
-            yield writer.add_scalar
+            yield lambda name, value, step: writer.add_scalar(name, value, step)
 
     def last_values(self):
         (folder,) = {path.parent for path in Path("runs").rglob("*.e2am")}
@@ -155,11 +155,11 @@ def test_a_run_made_with_no_tracker_is_published_later(tracker):
 def test_sync_completes_a_users_run_that_ended_before_it_had_everything(tracker, monkeypatch):
     with monkeypatch.context() as outage, tracker.users_run() as log:
         with e2am.monitor(reports=False, silent=True) as run:
+            log("val_acc", 0.5, 0)
             (delivery,) = run.outbox._deliveries
             delivery.tried.wait(60)
             outage.setattr(courier, "WAIT_S", 0.0)
             outage.setattr(delivery.sink, "write", lambda *_: 1 / 0)
-            log("val_acc", 0.5, 0)
         courier.courier_of(delivery).deliveries = []  # as if the process had ended
     assert not json.loads(delivery.path.read_text())["done"]
     assert f"sent to {tracker.name}" in command("sync")

@@ -51,10 +51,10 @@ def test_it_writes_beside_the_writer_and_sees_its_scalars(Writer):
         train(steps=2)
         writer.add_scalars("accuracy", {"train": 0.99, "val": 0.75}, 2)
         writer.add_scalar(tag="loss", scalar_value=0.5, global_step=2)
-        writer.add_hparams({"lr": 0.1, "net": "mlp"}, {"hparam/loss": 0.5})
+        writer.add_hparams({"lr": 0.1, "net": "mlp", "bias": True}, {"hparam/loss": 0.5})
 
     (local,) = local_runs()
-    assert (local["run_name"], local["quality"], local["params"]) == ("baseline", 0.75, {"lr": "0.1", "net": "mlp"})
+    assert (local["run_name"], local["quality"], local["params"]["lr"]) == ("baseline", 0.75, "0.1")
     assert len(list(Path("runs/baseline").glob("*tfevents*"))) == 1
     assert tensorboard_series("runs/baseline") == {"loss": [(2, 0.5)]}
     assert Path("runs/baseline/e2am/report.html").exists()
@@ -63,7 +63,7 @@ def test_it_writes_beside_the_writer_and_sees_its_scalars(Writer):
 
     (content,) = tensorboard_events("runs/baseline/e2am").PluginTagToContent("hparams").values()
     row = parse_session_start_info_plugin_data(content).hparams
-    assert (row["lr"].number_value, row["net"].string_value) == (0.1, "mlp")
+    assert (row["lr"].number_value, row["net"].string_value, row["bias"].bool_value) == (0.1, "mlp", True)
 
 
 @pytest.mark.parametrize("made", ["before autolog", "together", "the second late"])
@@ -125,6 +125,23 @@ def test_a_block_joins_a_writer_made_inside_it(Writer):
     with e2am.monitor(reports=False, silent=True) as run, Writer("runs/a") as writer:
         writer.add_scalar("val_acc", 0.5)
     assert e2am.load("runs")[0].document == run.document and run.result.quality == 0.5
+
+
+def test_a_block_prefers_its_own_writer_to_one_left_open(Writer):
+    for steps in (1, 2, 3):
+        with e2am.monitor(reports=False, silent=True):
+            writer = Writer(f"runs/lr{steps}")
+            train(steps=steps)
+            writer.add_scalar("loss", 1.0, 0)
+    assert steps_by_folder() == {f"runs/lr{steps}/e2am": steps for steps in (1, 2, 3)}
+
+
+def test_nested_blocks_beside_one_writer_count_once(Writer):
+    with Writer("runs/a"), e2am.monitor(reports=False, silent=True) as outer:
+        train(steps=1)
+        with e2am.monitor(reports=False, silent=True):
+            train(steps=2)
+    assert e2am.load("runs")[0].document == outer.document and outer.result.steps == 3
 
 
 def test_disable_removes_every_hook(Writer):

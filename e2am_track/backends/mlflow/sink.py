@@ -100,8 +100,10 @@ class MLflowSink(Sink):
         changed = [RunTag(key, value) for key, value in tags.items() if self._sent_tags.get(key) != value]
         with calls.ours():
             # A batch is not atomic, and a job killed in between must resume from no less than its last point.
-            self._client.log_batch(self._run_id, tags=changed, synchronous=True)
-            self._client.log_batch(self._run_id, metrics=metrics, synchronous=True)
+            if summary.status == "running":
+                self._client.log_batch(self._run_id, tags=changed, synchronous=True)
+                changed = []
+            self._client.log_batch(self._run_id, metrics=metrics, tags=changed, synchronous=True)
         self._sent_tags = tags
 
     def finish(self, document: RunDocument) -> None:

@@ -36,8 +36,7 @@ def json_text(tag: str, text: str) -> bytes:
 
 def hparams(row_name: str, params: Mapping[str, str | float], started_s: float) -> bytes:
     """A row of the HParams table. Its columns are left for TensorBoard to infer: ours would replace the user's."""
-    values = {name: _text(3, value) if isinstance(value, str) else _double(2, value) for name, value in params.items()}
-    entries = b"".join(_field(1, _text(1, name) + _field(2, value)) for name, value in values.items())
+    entries = b"".join(_field(1, _text(1, name) + _field(2, _hparam(value))) for name, value in params.items())
     content = _field(3, entries + _text(4, row_name) + _double(5, started_s))
     nothing = _number(1, _DT_FLOAT) + _field(2, b"") + _field(5, bytes(4))
     return _tensor("_hparams_/session_start_info", "hparams", content, nothing)
@@ -59,6 +58,12 @@ def read_json_texts(path: Path) -> Iterator[tuple[str, bytes]]:
                     yield value[1].decode(), _fields(value[8])[8]
                 except (KeyError, IndexError, UnicodeError):
                     raise UnreadableRun("an event is damaged") from None
+
+
+def _hparam(value: str | float) -> bytes:
+    if isinstance(value, bool):
+        return _number(4, value)
+    return _text(3, value) if isinstance(value, str) else _double(2, value)
 
 
 def _tensor(tag: str, plugin: str, content: bytes, tensor: bytes) -> bytes:

@@ -21,7 +21,7 @@ _SUBFOLDER = "e2am"
 
 class TensorBoardSink(Sink):
     """Joins the open SummaryWriter, if `log_dir` is its folder or is not given. Otherwise each run gets a folder of its
-    own in `log_dir`, which defaults to `runs`. `run_dir` names the folder of one TensorBoard run to join or continue."""
+    own in `log_dir`, which defaults to `runs`. `run_dir` names the folder of a TensorBoard run to continue."""
 
     name = "tensorboard"
 
@@ -29,7 +29,7 @@ class TensorBoardSink(Sink):
         self, log_dir: str | os.PathLike[str] | None = None, run_dir: str | os.PathLike[str] | None = None
     ) -> None:
         if "://" in f"{log_dir} {run_dir}":
-            raise ValueError("TensorBoardSink writes to local folders only. Mount the bucket, or copy to it later.")
+            raise ValueError("TensorBoardSink writes to local folders only. Mount the bucket, or copy to it.")
         self._log_dir, self._run_dir = _absolute(log_dir), _absolute(run_dir)
         self._path, self._size = Path(), 0
 
@@ -92,7 +92,9 @@ def _absolute(folder: str | os.PathLike[str] | None) -> str | None:
 
 
 def _typed(value: str) -> str | float:
-    """Numbers as numbers, which the table can sort and plot."""
+    """Numbers as numbers, which the table can sort and plot, and all of the type that they have in the user's rows."""
+    if value in ("True", "False"):
+        return value == "True"
     with suppress(ValueError):
         if finite(float(value)) is not None:
             return float(value)

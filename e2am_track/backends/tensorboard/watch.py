@@ -57,6 +57,7 @@ def install(module: ModuleType, patches: Patches, listener: Listener) -> None:
         if (folder := _folder(writer)) and (training := _training_in(folder)):
             listener.configured(target_of(training.home), hparam_dict)
             listener.logged(target_of(training.home), metric_dict, None)
+            training.has_scalars = True
 
     def closed(writer: Any) -> None:
         folder, known = _folder(writer), _seen.pop(writer, None)
@@ -71,8 +72,9 @@ def install(module: ModuleType, patches: Patches, listener: Listener) -> None:
         trainings.append(found)
     patches.on_undo(trainings.clear)
     patches.on_undo(_seen.clear)
-    for method, react in {"__init__": made, "add_scalar": scalar, "add_scalars": scalars}.items():
-        after(method, react)  # type: ignore[arg-type]
+    after("__init__", made)
+    after("add_scalar", scalar)
+    after("add_scalars", scalars)
     after("add_hparams", hparams)
     after("close", closed)
 

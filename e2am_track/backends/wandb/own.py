@@ -49,7 +49,7 @@ def start(summary: Summary, options: dict[str, Any]) -> Any:
 
     given = options.get("settings") or {}
     given = given if isinstance(given, dict) else {name: getattr(given, name) for name in given.model_fields_set}
-    defaults = {
+    defaults: dict[str, Any] = {
         "project": "e2am" if summary.project == Summary.project else _valid_project(summary.project),
         "name": summary.run_name,
         "id": summary.run_id[:12],  # the same at each attempt, so that one which half succeeded leaves no second run
