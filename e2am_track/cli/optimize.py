@@ -6,6 +6,7 @@ import typer
 
 from e2am_track.cli.options import SOURCE_HELP, AsJson, TrackingUri, read_runs
 from e2am_track.config import Settings, TrainingSettings, load_settings
+from e2am_track.records.folder import config_yaml
 from e2am_track.reports.advice import advise, format_advice
 
 
@@ -40,7 +41,7 @@ def optimize(
     data = findings.as_data(found, run_settings)
     print(json.dumps(data, indent=2) if as_json else findings.as_text(data))
     if out is not None:
-        (out / "optimized.yaml").write_text(findings.config_yaml(data), encoding="utf-8")
+        (out / "optimized.yaml").write_text(config_yaml(data["config"]), encoding="utf-8")
 
 
 def _advise(source: str, tracking_uri: str | None, as_json: bool) -> None:

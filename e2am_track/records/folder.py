@@ -1,12 +1,13 @@
 """A run's folder: where it is, what is in it, and reading it back even if the run was killed."""
 
+import json
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from e2am_track.records.document import RunDocument, Summary
+from e2am_track.records.document import RunDocument, Scalar, Summary
 from e2am_track.records.journal import JournalReader
 from e2am_track.records.ledger import Ledger
 from e2am_track.records.schema import MAX_DOCUMENT_BYTES, UnreadableRun
@@ -35,13 +36,16 @@ def write_file(path: Path, content: str | bytes) -> None:
 
 def save_document(document: RunDocument, folder: Path) -> None:
     """Write `run.json`, `metrics.json` and `config.yaml`."""
-    import yaml
-
     folder.mkdir(parents=True, exist_ok=True)
     write_file(folder / DOCUMENT, document.to_json())
     write_file(folder / METRICS, document.metrics_json())
-    settings = {name: value for name, value in document.settings.items() if value is not None}
-    write_file(folder / CONFIG, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
+    write_file(folder / CONFIG, config_yaml(document.settings))
+
+
+def config_yaml(settings: Mapping[str, Scalar]) -> str:
+    """JSON's scalars are YAML too, and importing a YAML writer would add a tenth to the cost of a short run."""
+    known = ((name, value) for name, value in settings.items() if value is not None and name.isidentifier())
+    return "".join(f"{name}: {json.dumps(value, ensure_ascii=not str(value).isprintable())}\n" for name, value in known)
 
 
 def find_run_dirs(root: Path) -> Iterator[Path]:

@@ -24,8 +24,13 @@ def is_number(value: Any) -> bool:
 
 
 def dumps(value: Any, indent: int | None = None) -> str:
+    return _encoder(indent).encode(value)
+
+
+@cache
+def _encoder(indent: int | None) -> json.JSONEncoder:
     separators = None if indent else (",", ":")
-    return json.dumps(value, default=vars, allow_nan=False, indent=indent, separators=separators)
+    return json.JSONEncoder(default=vars, allow_nan=False, check_circular=False, indent=indent, separators=separators)
 
 
 def loads(text: str | bytes) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """Stops a run, or warns, at its energy or carbon budget."""
 
 import math
-import time
 from collections.abc import Callable
 
 from e2am_track import text
@@ -12,7 +11,6 @@ from e2am_track.run.recorder import Recorder
 
 _POWER_WINDOW_S = 3.0
 _MIN_GAP_S = 0.02
-_RANKS_NOTICE_S = 0.6  # time for every rank to learn the last step before it gets there
 
 
 class BudgetExceeded(Exception):
@@ -27,7 +25,6 @@ class Budget:
         self._g_per_j = per_kwh(1.0, settings.pue, settings.grid().g_per_kwh)
         self.stops = settings.on_budget == "stop"
         self.reached_at = math.inf  # on the monotonic clock
-        self.last_step: int | None = None  # takes the clock's place where ranks must stop together
         self._told: set[str] = set()
         recorder.due_at = min(recorder.due_at, recorder.timeline.started_at + _MIN_GAP_S)
 
@@ -37,12 +34,7 @@ class Budget:
         limits = (text.energy(wh * 3600) if wh else "", f"{text.carbon(g)} CO2e" if g else "")
         return " or ".join(filter(None, limits))
 
-    def is_spent(self, steps: int, ranks: int) -> bool:
-        if ranks > 1:
-            return self.last_step is not None and steps >= self.last_step
-        return time.monotonic() >= self.reached_at
-
-    def update(self, steps: int, earlier: Summary | None) -> None:
+    def update(self, earlier: Summary | None) -> None:
         """`earlier` holds the sessions before a resume, which spent from the same budget."""
         recorder, limit_j = self._recorder, self._limit_j(earlier)
         at, energy_j = recorder.timeline.latest
@@ -57,18 +49,9 @@ class Budget:
             if recorder.forecast and recorder.forecast.energy_j > limit_j:
                 forecast = text.energy(recorder.forecast.energy_j)
                 self._tell("forecast", f"is on course to use {forecast}, which is over its budget of {self.name}")
-        if self.last_step is None and left_s <= 2 * _RANKS_NOTICE_S and steps:
-            self.last_step = steps + math.ceil(max(left_s, _RANKS_NOTICE_S) * self._steps_per_s(steps, window_s))
 
     def tell_reached(self) -> None:
         self._tell("reached", f"has reached its budget of {self.name}{' and is stopping' * self.stops}")
-
-    def _steps_per_s(self, steps: int, window_s: float) -> float:
-        with self._recorder.ledger.lock:
-            columns, age_s = self._recorder.ledger.columns, self._recorder.age_s
-            rows = zip(reversed(columns["time_s"]), reversed(columns["steps"]), strict=True)
-            then_s, then_steps = next(((t, n) for t, n in rows if t <= age_s - window_s and n < steps), (0.0, 0.0))
-        return (steps - then_steps) / (age_s - then_s)
 
     def _limit_j(self, earlier: Summary | None) -> float:
         wh, g, limits_j = self._settings.budget_wh, self._settings.budget_co2_g, [math.inf]

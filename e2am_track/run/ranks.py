@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
 from importlib import import_module
 from typing import TYPE_CHECKING
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
 CONTINUOUS = "autolog"
 _SILENCE_S = 4.0  # after which a rank counts as dead
 _PATIENCE_S = 30.0  # for a rank that is alive but behind
+_BUDGET_GAP_S = 0.1  # between messages, where a budget may have to stop the ranks
 _blocks: Counter[str] = Counter()  # how many have been opened inside each
 _taken: dict[tuple[str, str], Message] = {}
 _waited_in_vain: set[str] = set()
@@ -60,6 +62,8 @@ class Ranks:
         self._followers: dict[str, Follower] = {}
         self._ending_s: float | None = None
         self._orders: Message = {}
+        self._last_step: int | None = None
+        self._followers_last_step: int | None = None  # under autolog they have counted on since earlier runs
         self._closing = threading.Event()
         self._wakeup = threading.Event()
         self._thread: threading.Thread | None = None
@@ -79,6 +83,20 @@ class Ranks:
         self._thread = threading.Thread(target=self._serve, args=(launch,), name="e2am-ranks", daemon=True)
         self._thread.start()
 
+    def is_last_step(self, due_at: float) -> bool:
+        """Call at each step boundary. True from the moment `due_at`, or among several ranks from the step after it.
+
+        The leader holds that step back until the others know, and they cannot finish it without its gradients.
+        """
+        if self.size == 1:
+            return time.monotonic() >= due_at
+        steps = self._run.tally.steps
+        if self._last_step is None and not self.is_follower and steps and time.monotonic() >= due_at - _BUDGET_GAP_S:
+            steps_before = max((f.counts_before.get("steps", 0) for f in list(self._followers.values())), default=0)
+            self._last_step, self._followers_last_step = steps + 1, steps_before + steps + 1
+            self._wait_while(lambda follower: follower.latest["last_step"] != self._followers_last_step, _SILENCE_S)
+        return self._last_step is not None and steps >= self._last_step
+
     def wait_for_followers(self, patient: bool) -> None:
         """Until each has posted its last figures, has fallen silent, or has taken too long."""
         if self._launch is None:
@@ -88,20 +106,24 @@ class Ranks:
                 import_module("torch.distributed")  # for its store, in a script that has no other use for torch
         if self.is_follower:
             return
-        self._ending_s, started_at = time.time(), time.monotonic()
-        heard: dict[str, tuple[float, float]] = {}
-        while (now := time.monotonic()) < started_at + (_PATIENCE_S if patient else _SILENCE_S / 2):
-            self._wakeup.set()
-            time.sleep(0.02)
-            waiting = {rank: f.latest["posted_s"] for rank, f in dict(self._followers).items() if not self._is_done(f)}
-            heard = {r: heard[r] if heard.get(r, (0,))[0] == posted else (posted, now) for r, posted in waiting.items()}
-            is_unheard = len(self._followers) < self.size - 1 and self._launch.job not in _waited_in_vain
-            last_heard = [at for _, at in heard.values()] + [started_at] * is_unheard
-            if now > started_at + 0.05 and all(now - at > _SILENCE_S for at in last_heard):
-                break
+        self._ending_s = time.time()
+        self._wait_while(lambda follower: not self._is_done(follower), _PATIENCE_S if patient else _SILENCE_S / 2)
         if len(self._followers) < self.size - 1:
             _waited_in_vain.add(self._launch.job)
             warn_once("ranks", "some ranks reported nothing, so the total is partial. Run the same e2am call on each.")
+
+    def _wait_while(self, is_awaited: Callable[[Follower], bool], patience_s: float) -> None:
+        started_at, job = time.monotonic(), self._launch and self._launch.job
+        heard: dict[str, tuple[float, float]] = {}  # each rank's latest post, and when we saw it
+        while (now := time.monotonic()) < started_at + patience_s:
+            self._wakeup.set()
+            time.sleep(0.02)
+            waiting = {rank: f.latest["posted_s"] for rank, f in dict(self._followers).items() if is_awaited(f)}
+            heard = {r: heard[r] if heard.get(r, (0,))[0] == posted else (posted, now) for r, posted in waiting.items()}
+            is_unheard = len(self._followers) < self.size - 1 and job not in _waited_in_vain
+            last_heard = [at for _, at in heard.values()] + [started_at] * is_unheard
+            if now > started_at + 0.05 and all(now - at > _SILENCE_S for at in last_heard):
+                return
 
     def close(self) -> None:
         if self._thread is None or self._launch is None:
@@ -133,7 +155,7 @@ class Ranks:
 
     def _serve(self, launch: Launch) -> None:
         # Many ranks post less often, to spare a shared file system.
-        gap_s = max(0.1 if self._run.budget else min(self._run.settings.interval_s, 0.5), launch.size / 200)
+        gap_s = max(_BUDGET_GAP_S if self._run.budget else min(self._run.settings.interval_s, 0.5), launch.size / 200)
         while True:
             is_last = self._closing.is_set()
             with guarded("exchanging totals between ranks"):
@@ -144,10 +166,7 @@ class Ranks:
             self._wakeup.clear()
 
     def _lead(self, launch: Launch) -> None:
-        budget, mailbox = self._run.budget, self._mailbox
-        steps_before = max((f.counts_before.get("steps", 0) for f in self._followers.values()), default=0)
-        last_step = budget.last_step + steps_before if budget and budget.last_step is not None else None
-        orders = {"last_step": last_step, "ending_s": self._ending_s}
+        mailbox, orders = self._mailbox, {"last_step": self._followers_last_step, "ending_s": self._ending_s}
         if orders != self._orders or len(self._followers) < launch.size - 1:
             self._orders = orders
             mailbox.post(LEADER, "0", {"posted_s": time.time()})
@@ -165,8 +184,8 @@ class Ranks:
     def _follow(self, launch: Launch, is_last: bool) -> None:
         run = self._run
         orders = self._mailbox.collect(f"orders-{self.topic}", 1).get("0", {})
-        if orders.get("posted_s", 0) > psutil.Process().create_time() - 60 and run.budget:
-            run.budget.last_step = orders["last_step"]
+        if orders.get("posted_s", 0) > psutil.Process().create_time() - 2:
+            self._last_step = orders["last_step"]
         with run.sampler.lock:
             if orders.get("ending_s") and not is_last:
                 run.sampler.sample()
@@ -180,6 +199,7 @@ class Ranks:
             "sampled_s": sampled_s,
             "posted_s": time.time(),
             "answers_s": orders.get("ending_s"),
+            "last_step": self._last_step,
             "ended": is_last,
             **vars(totals),
             "devices": [vars(device) for device in totals.devices],

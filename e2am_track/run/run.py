@@ -62,6 +62,7 @@ class Run:
         self.at_end: list[Callable[[], object]] = []
         self._finishing = threading.RLock()
         self._is_open, self._is_stopped, self._stop_handlers = True, False, 0
+        self._ticks = 0
         self._sigterms = active.sigterm.count()
         self.sampler = active.sampler()
         with suppress(RuntimeError):  # a CUDA error is the user's to see
@@ -198,7 +199,7 @@ class Run:
     def should_stop(self) -> bool:
         """Whether this run, or one around it, has used its budget. All ranks get the same answer at the same step."""
         budget = self.budget
-        if budget and budget.stops and self._is_open and budget.is_spent(self.tally.steps, self.ranks.size):
+        if budget and budget.stops and self._is_open and self.ranks.is_last_step(budget.reached_at):
             self._is_stopped = True
             budget.tell_reached()
         elif self.parent is not None and self.parent._is_open and self.parent.should_stop():
@@ -259,10 +260,12 @@ class Run:
             closing.print_summary(document.summary, self.place.run_dir, self.outbox.sinks)
 
     def _after_tick(self) -> None:
-        self.ranks.look_for_launch()
-        active.sigterm.arm()
+        self._ticks += 1
+        if self._ticks % 4 == 0:  # these rarely change, and every sample would pay for the look
+            self.ranks.look_for_launch()
+            active.sigterm.arm()
         if self.budget and not self.ranks.is_follower:
-            self.budget.update(self.tally.steps, self.outbox.earlier)
+            self.budget.update(self.outbox.earlier)
 
     def _document_so_far(self, status: str = "running", brief: bool = False) -> RunDocument:
         with self.sampler.lock:

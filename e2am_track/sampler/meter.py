@@ -69,8 +69,9 @@ class DeviceMeter:
         """None while the run has not been charged for it."""
         if self.scope is None:
             return None
-        by_method_j, reading = self._by_method_j, self.reading
-        main = [label for label, used_j in by_method_j.items() if used_j > 0.02 * self.energy_j] or list(by_method_j)
+        main, reading = list(self._by_method_j), self.reading
+        if len(main) > 1:
+            main = [label for label in main if self._by_method_j[label] > 0.02 * self.energy_j] or main
         return Device(
             reading.id, reading.kind, reading.name, node_name(), " + ".join(main), self.scope,
             self.energy_j, self.measured_j,

@@ -1,5 +1,6 @@
 """CPU time and memory of this process and all that it started, at a cost that other processes do not raise."""
 
+import mmap
 import os
 import time
 from contextlib import suppress
@@ -24,6 +25,7 @@ class ProcessTree:
         self._root = psutil.Process()
         self._children: dict[int, _Child] = {}  # parents come before their children
         self._kernel_lists_children = os.path.exists(f"/proc/{self._root.pid}/task/{self._root.pid}/children")
+        self._statm = f"/proc/{self._root.pid}/statm"
         self._next_scan_at = 0.0
         self._children_bytes = 0
         self._reaped_s = self._unreaped_s = self._cpu_s = 0.0
@@ -36,7 +38,7 @@ class ProcessTree:
                 self._scan()
                 self._next_scan_at = now + min((time.thread_time() - started_s) / _SCAN_CPU_SHARE, _MAX_SCAN_GAP_S)
         self._cpu_s = max(self._cpu_s, self._total_cpu_s())
-        return self._cpu_s, self._root.memory_info().rss + (self._children_bytes if self._children else 0)
+        return self._cpu_s, self._own_bytes() + (self._children_bytes if self._children else 0)
 
     def owns(self, pid: int) -> bool:
         return pid == self._root.pid or pid in self._children or self._root.pid in ancestors_of(pid)
@@ -47,6 +49,11 @@ class ProcessTree:
                 if any(os.readlink(entry) == path for entry in os.scandir(f"/proc/{pid}/fd")):
                     return True
         return False
+
+    def _own_bytes(self) -> int:
+        if not self._kernel_lists_children:
+            return self._root.memory_info().rss
+        return int(_read(self._statm).split()[1]) * mmap.PAGESIZE  # through psutil, a quarter of a sample's cost
 
     def _total_cpu_s(self) -> float:
         gone_s = 0.0
@@ -114,10 +121,19 @@ def ancestors_of(pid: int) -> list[int]:
 
 def _children_of_thread(pid: int, thread: int) -> list[int]:
     try:
-        with open(f"/proc/{pid}/task/{thread}/children", "rb", buffering=0) as file:
-            return [int(child) for child in file.read().split()]
+        return [int(child) for child in _read(f"/proc/{pid}/task/{thread}/children").split()]
     except OSError:
         return []
+
+
+def _read(path: str) -> bytes:
+    descriptor, content = os.open(path, os.O_RDONLY), b""
+    try:
+        while len(page := os.read(descriptor, 4096)) > 4000:  # the kernel gives about a page at a time
+            content += page
+        return content + page
+    finally:
+        os.close(descriptor)
 
 
 def _has_children() -> bool:

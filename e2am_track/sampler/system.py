@@ -13,6 +13,7 @@ from e2am_track.version import __version__
 _LIBRARIES = ("torch", "lightning", "pytorch_lightning", "transformers", "sklearn", "numpy", "mlflow", "wandb")
 
 
+@cache
 def node_name() -> str:
     return platform.node()
 

@@ -2,10 +2,9 @@
 
 from typing import Any
 
-import yaml
-
 from e2am_track import text
 from e2am_track.config import Settings
+from e2am_track.records.folder import config_yaml
 from e2am_track.reports.terminal import format_table
 from e2am_track.trials.changes import NUMERICS, OPTIMISATION, ROUNDING
 from e2am_track.trials.measure import Findings, Outcome
@@ -56,10 +55,6 @@ def _row(findings: Findings, outcome: Outcome) -> dict[str, Any]:
     }
 
 
-def config_yaml(data: dict[str, Any]) -> str:
-    return yaml.safe_dump(data["config"], sort_keys=False, allow_unicode=True)
-
-
 def as_text(data: dict[str, Any]) -> str:
     rows = [["Change", "Energy per sample", "Samples/s", "Peak memory", "Start-up", "Saving", "Alters"]]
     for trial in data["trials"]:
@@ -96,4 +91,4 @@ def as_text(data: dict[str, Any]) -> str:
     )
     lines += ["", f"Best: {data['best']}, which saves {data['saving']:.0%}{amount}."]
     lines += [f"  It {_CAUTIONS[kind]}." for kind in data["alters"]]
-    return "\n".join([*lines, "", "# For e2am train --config", config_yaml(data).rstrip()])
+    return "\n".join([*lines, "", "# For e2am train --config", config_yaml(data["config"]).rstrip()])

@@ -5,6 +5,7 @@ import pytest
 import yaml
 
 from e2am_track.config import Settings, TrainingSettings, load_settings
+from e2am_track.records.folder import config_yaml
 from e2am_track.trials import findings, measure
 from e2am_track.trials.changes import BASELINE, NUMERICS, OPTIMISATION, Change, changes_for, combined
 from e2am_track.trials.measure import Findings, Outcome
@@ -70,7 +71,7 @@ def test_measure_predicts_the_saving_of_a_full_run_and_a_killed_trial_is_a_row(e
     assert (data["best"], data["alters"]) == ("batch size 8", [OPTIMISATION])
     assert rows["inference"]["energy_per_sample_j"] > 0
 
-    Path("best.yaml").write_text(findings.config_yaml(data))
+    Path("best.yaml").write_text(config_yaml(data["config"]))
     e2am_command("train", "net.py", "--epochs", 10, "--device", "cpu")
     e2am_command("train", "net.py", "--config", "best.yaml")
     before, after = local_runs()

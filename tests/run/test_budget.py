@@ -1,4 +1,5 @@
 import time
+from itertools import pairwise
 
 import pytest
 
@@ -33,7 +34,7 @@ def paced(steps):
         train(steps, each_step=lambda: (time.sleep(STEP_S), ends.append(time.monotonic())))
     finally:
         ends.append(time.monotonic())
-        paced.longest_s = max(after - before for before, after in zip(ends, ends[1:]))
+        paced.longest_s = max(after - before for before, after in pairwise(ends))
 
 
 @pytest.mark.parametrize(
