@@ -9,9 +9,9 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
+from tests.benchmarks import tools
 from tests.reports.documents import store, training
 
-ROOT = Path(__file__).parents[2]
 E2AM = ("-m", "e2am_track")
 SHORT_RUN = """
 import time
@@ -32,17 +32,8 @@ while page.token:
 """
 
 
-def timed(*commands, repeats=3):
-    """The least seconds and megabytes of each Python command line, run in turn."""
-    best = [(float("inf"), float("inf"))] * len(commands)
-    for _ in range(repeats):
-        for index, command in enumerate(commands):
-            start = time.perf_counter()
-            process = subprocess.Popen([sys.executable, *command], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-            _, status, usage = os.wait4(process.pid, 0)
-            assert status == 0, command
-            best[index] = min(best[index][0], time.perf_counter() - start), min(best[index][1], usage.ru_maxrss / 1000)
-    return best
+def timed(*arguments, repeats=3):
+    return tools.timed(*([sys.executable, *each] for each in arguments), repeats=repeats)
 
 
 def short_run():
@@ -145,8 +136,8 @@ def mlflow_runs():
 
 
 def main():
-    os.environ["PYTHONPATH"] = str(ROOT)
-    sys.path.insert(0, str(ROOT))
+    os.environ["PYTHONPATH"] = str(tools.ROOT)
+    sys.path.insert(0, str(tools.ROOT))
     print("| What | Cost |\n|---|---|")
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
