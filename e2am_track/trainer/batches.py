@@ -13,6 +13,7 @@ from e2am_track.profiler.inputs import batch_of
 from e2am_track.profiler.subject import unwrap
 
 TARGET_KEYS = ("labels", "label", "targets", "target", "y")
+_SEQUENCES = (list, tuple)
 
 
 def to_device(value: Any, device: torch.device, channels_last: bool) -> Any:
@@ -20,7 +21,7 @@ def to_device(value: Any, device: torch.device, channels_last: bool) -> Any:
         if channels_last and value.ndim == 4:
             return value.to(device, non_blocking=device.type == "cuda", memory_format=torch.channels_last)
         return value if value.device == device else value.to(device, non_blocking=device.type == "cuda")
-    if type(value) in (list, tuple):
+    if type(value) in _SEQUENCES:
         return type(value)([to_device(item, device, channels_last) for item in value])
     if isinstance(value, Mapping):
         return {key: to_device(item, device, channels_last) for key, item in value.items()}
@@ -39,7 +40,7 @@ def samples_in(batch: Any) -> int:
 
 
 def _is_sequence(batch: Any) -> bool:
-    return isinstance(batch, list | tuple) and not isinstance(batch, PackedSequence)
+    return type(batch) in _SEQUENCES or (isinstance(batch, _SEQUENCES) and not isinstance(batch, PackedSequence))
 
 
 class Objective:
@@ -56,11 +57,12 @@ class Objective:
         """The loss, and the output and target to score. The output is None where the two do not line up."""
         args, kwargs, target = self._split(batch)
         output = model(*args, **kwargs)
+        is_named = not isinstance(output, Tensor) and isinstance(output, Mapping)
         if self.loss_fn is not None:
-            if isinstance(output, Mapping) and hasattr(output, "logits"):
+            if is_named and hasattr(output, "logits"):
                 output = output.logits
             return self.loss_fn(output) if target is None else self.loss_fn(output, target), _logits(output), target
-        logits, loss = _logits(output), output.get("loss") if isinstance(output, Mapping) else None
+        logits, loss = _logits(output), output.get("loss") if is_named else None
         if loss is not None:  # a language model shifts its labels out of our sight
             return loss, logits if logits is not None and logits.ndim <= 2 else None, target
         if logits is not None and not logits.ndim:
@@ -73,6 +75,9 @@ class Objective:
         return self._default_loss(logits, target), logits, target
 
     def _default_loss(self, output: Tensor, target: Tensor) -> Tensor:
+        is_usual = target.dtype is torch.int64 and target.ndim == 1 and output.ndim == 2 and output.shape[1] > 1
+        if is_usual and self._task != "regression":
+            return functional.cross_entropy(output, target)
         if self._task == "regression":
             return functional.mse_loss(output.float(), target.reshape(output.shape).float())
         if output.ndim == 1 or output.shape[1] == 1:

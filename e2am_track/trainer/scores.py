@@ -31,6 +31,10 @@ class Scores:
         self._loss_sum = torch.zeros((), dtype=self._float, device=device)
         self._kind: str | None = None
         self._classes = self._held_values = 0
+        # On a CPU a small operation costs far less in a row of them. A CUDA graph overwrites what it returned.
+        self._can_wait = device.type == "cpu"
+        self._losses: list[tuple[Tensor, int]] = []
+        self._pairs: list[tuple[Tensor, Tensor]] = []
         self._predicted: list[Tensor] = []
         self._actual: list[Tensor] = []
         self._sums: Totals = {}
@@ -38,32 +42,20 @@ class Scores:
 
     def add(self, loss: Tensor, output: Tensor | None, target: Any, samples: int) -> None:
         """`loss` is the batch's mean, detached."""
-        self._loss_sum.add_(loss, alpha=samples)
         self.samples += samples
         self.batches += 1
-        if output is None or not isinstance(target, Tensor):
-            return
-        kind = self._kind = self._kind or self._choose(output, target)
-        output = output.detach()
-        # Copies, because a CUDA graph or a dataset may write to the same memory again.
-        if kind == "classes":
-            predicted, actual = output.argmax(class_axis(output, target)), target.clone()
-        elif kind == "shares":
-            predicted, actual = output.argmax(1), target.argmax(1)
-        elif kind == "values":
-            predicted, actual = output.clone(), target.detach().clone()
-        elif kind in ("binary", "labels"):
-            predicted, actual = output > self._threshold, target > 0.5
-        else:
-            return
-        self._predicted.append(predicted)
-        self._actual.append(actual)
-        self._held_values += actual.numel()
-        if len(self._actual) >= _MAX_HELD_BATCHES or self._held_values >= _MAX_HELD_VALUES:
+        self._losses.append((loss, samples))
+        if output is not None and isinstance(target, Tensor):
+            self._pairs.append((output.detach(), target.clone()))  # a dataset may write to the same memory again
+            self._held_values += output.numel()
+        if self._held_values >= _MAX_HELD_VALUES or not self.batches % _MAX_HELD_BATCHES:
             self._reduce()
+        elif not self._can_wait:
+            self._digest()
 
     def recent_loss(self) -> float | None:
         """The mean so far, without waiting for the device: from a GPU, as it was at the call before."""
+        self._digest()
         before = self._read_loss()
         self._read_loss = read_later((self._loss_sum / self.samples).float().view(torch.int32).long() & 0xFFFFFFFF)
         bits = self._read_loss() or before
@@ -93,11 +85,32 @@ class Scores:
         self._classes = max(2, width)
         return "binary" if width == 1 else "shares" if not is_binary else "labels" if output.ndim == 2 else "none"
 
+    def _digest(self) -> None:
+        for loss, samples in self._losses:
+            self._loss_sum.add_(loss, alpha=samples)
+        for output, target in self._pairs:
+            kind = self._kind = self._kind or self._choose(output, target)
+            if kind == "classes":
+                predicted = output.argmax(class_axis(output, target))
+            elif kind == "shares":
+                predicted, target = output.argmax(1), target.argmax(1)
+            elif kind == "values":
+                predicted, target = output.clone(), target.detach()
+            elif kind in ("binary", "labels"):
+                predicted, target = output > self._threshold, target > 0.5
+            else:
+                break
+            self._predicted.append(predicted)
+            self._actual.append(target)
+        self._losses, self._pairs = [], []
+
     def _reduce(self) -> None:
+        self._digest()
+        self._held_values = 0
         if not self._actual:
             return
         predicted, actual = (torch.cat([each.reshape(-1) for each in held]) for held in (self._predicted, self._actual))
-        self._predicted, self._actual, self._held_values = [], [], 0
+        self._predicted, self._actual = [], []
         if self._kind in ("values", "labels"):
             predicted, actual = (each.view(-1, self._classes).to(self._float) for each in (predicted, actual))
             sums = _value_sums(predicted, actual) if self._kind == "values" else _label_sums(predicted, actual)
