@@ -18,12 +18,13 @@ model = torch.nn.Sequential(torch.nn.Linear(16, 64), torch.nn.ReLU(), torch.nn.L
 
 with wandb.init(project="e2am-example", name="mlp", mode="offline", config={"lr": 0.01}) as run:
     optimizer = torch.optim.Adam(model.parameters(), lr=run.config.lr)
-    for step in range(300):
-        optimizer.zero_grad()
-        loss = torch.nn.functional.cross_entropy(model(inputs[:1536]), labels[:1536])
+    for step in range(3000):
+        batch = torch.randint(1536, (256,))
+        loss = torch.nn.functional.cross_entropy(model(inputs[batch]), labels[batch])
         loss.backward()
         optimizer.step()
-        if step % 20 == 19:
+        optimizer.zero_grad()
+        if step % 50 == 49:
             with torch.no_grad():
                 accuracy = (model(inputs[1536:]).argmax(1) == labels[1536:]).float().mean().item()
             run.log({"loss": loss.item(), "val_accuracy": accuracy}, step=step)

@@ -159,7 +159,7 @@ def test_sync_completes_a_users_run_that_ended_before_it_had_everything(tracker,
             (delivery,) = run.outbox._deliveries
             delivery.tried.wait(60)
             outage.setattr(courier, "WAIT_S", 0.0)
-            outage.setattr(delivery.sink, "write", lambda *_: 1 / 0)
+            delivery.sink.write = lambda *_: 1 / 0
         courier.courier_of(delivery).deliveries = []  # as if the process had ended
     assert not json.loads(delivery.path.read_text())["done"]
     assert f"sent to {tracker.name}" in command("sync")

@@ -120,6 +120,13 @@ def test_bad_arguments_and_a_missing_package(monkeypatch):
         e2am.WandbSink()
 
 
+def test_with_no_key_it_says_so_at_once(wandb_service, wandb, monkeypatch, tmp_path):
+    monkeypatch.delenv("WANDB_API_KEY")
+    monkeypatch.setenv("NETRC", str(tmp_path / "none"))
+    with pytest.raises(ValueError, match="wandb login"), e2am.monitor(sinks=["wandb"]):
+        pass
+
+
 def test_a_key_in_the_settings_is_not_stored(wandb):
     with e2am.monitor(sinks=[e2am.WandbSink(settings=wandb.Settings(api_key="k" * 40))], silent=True):
         pass
@@ -188,6 +195,15 @@ def test_a_killed_online_run(wandb_service, wandb, spawn, then):
     assert whole.energy_j == pytest.approx(before.energy_j + local_runs("elsewhere")[0]["energy_j"])
     assert "left as it is" in command("sync")
     assert Summary.from_json(stored["summary"]["e2am/summary"]).energy_j == whole.energy_j
+
+
+def test_sigterm_leaves_everything_for_the_job_to_resume_from(wandb_service, wandb, spawn):
+    job = spawn(PREEMPTED.replace("0.1", "600"))
+    wait_until(lambda: any(json.loads(path.read_text())["cursor"] for path in Path().glob("results/*/*/*/*.json")))
+    job.terminate()
+    job.communicate(timeout=60)
+    (stored,) = e2am.load("wandb:team/p")
+    assert stored.status == "interrupted" and stored.document == e2am.load("results")[0].document
 
 
 def test_a_killed_offline_run_is_completed_for_wandb_sync(wandb, spawn):

@@ -1,6 +1,6 @@
 """What delivery costs: per step, at the end of a run, in a sweep, in an outage, and over a month.
 
-Name some of `steps ends sweep outage exit month` to run only those.
+Name some of `steps ends sweep outage exit month` to run only those; the outage alone takes over two minutes.
 """
 
 import json
@@ -24,6 +24,7 @@ from tensorboardX import SummaryWriter
 import e2am_track as e2am
 from e2am_track.records.ledger import Ledger
 from e2am_track.run.delivery import Delivery
+from e2am_track.run.sink import Rejected
 from tests.backends.driving import month_of_records
 from tests.backends.services import WandbService, Webhook
 from tests.backends.stores import tensorboard_series
@@ -40,6 +41,12 @@ for trial in range(5):
         if not trial:
             print(time.time(), flush=True)
 """
+
+
+class Picky(e2am.Sink):
+    def write(self, points, summary):
+        if any(point.key == "e2am/power_w" for point in points):
+            raise Rejected("invalid key")
 
 
 def row(*cells):
@@ -100,6 +107,7 @@ def ends():
             times[name] = min(end_ms(None) for _ in range(3))
     for name, kind in (("Slack", e2am.SlackSink), ("Discord", e2am.DiscordSink)):
         times[name] = min(end_ms([kind(Webhook().url)]) for _ in range(3))
+    times["a tracker that rejects one key"] = min(end_ms([Picky()]) for _ in range(3))
     row("End of a run", ", ".join(f"{name} {ms:.0f} ms" for name, ms in times.items()))
 
 
@@ -122,7 +130,7 @@ def sweep():
 def outage():
     server, step, slowest_ms = MlflowServer(Path(tempfile.mkdtemp(dir="."))).start(), 0, {}
     with e2am.monitor(sinks=[e2am.MLflowSink(server.uri, "outage")], **QUIET) as run:
-        for phase, seconds in (("up", 15), ("down", 60), ("starting", 0)):
+        for phase, seconds in (("up", 60), ("down", 60), ("starting", 0)):
             if phase == "down":
                 server.stop()
             starting, until = threading.Thread(target=server.start), time.monotonic() + seconds

@@ -125,7 +125,8 @@ def test_a_sweep_waits_once_and_everything_arrives_when_it_is_back(outage, waits
         monkeypatch.setattr(courier, "WAIT_S", 60)
         monkeypatch.setattr(courier, "_QUICK_FAILURE_S", 30)
     assert waits.count(True) == 1 and not sink.documents
-    assert caplog.text.count("cannot deliver") == (outage == "refuses") and "hunter2" not in caplog.text
+    wait_until(lambda: caplog.text.count("cannot deliver") == (outage == "refuses"))
+    assert "hunter2" not in caplog.text
     back.set()
     courier._couriers[sink.service].hurry()
     settle()
@@ -239,6 +240,16 @@ def test_an_mlflow_outage_loses_and_doubles_nothing(mlflow, mlflow_proxy):
     assert sorted(point.value for point in client.get_metric_history(run_id, "e2am/loss")) == list(range(30))
     steps = sorted(point.step for point in client.get_metric_history(run_id, "e2am/energy_wh"))
     assert steps == run.document.series["power_readings"]
+
+
+def test_a_run_that_is_deleted_in_mlflow_is_given_up_with_a_warning(mlflow, mlflow_server, caplog):
+    client = mlflow.MlflowClient(mlflow_server.uri)
+    run_id = client.create_run("0").info.run_id
+    client.delete_run(run_id)
+    with e2am.monitor(sinks=[e2am.MLflowSink(mlflow_server.uri, run_id=run_id)], **QUIET):
+        pass
+    settle()
+    assert caplog.text.count("mlflow refused") == 1 and "Nothing is waiting" in command("sync")
 
 
 def test_a_process_exits_though_mlflow_never_answers(mlflow, mlflow_proxy, script):

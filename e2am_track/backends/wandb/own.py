@@ -14,6 +14,7 @@ from e2am_track.safety import guarded
 
 # We are not asked to record the machine or the terminal, only to publish.
 _QUIET = {"x_disable_stats": True, "x_save_requirements": False, "console": "off", "silent": True}
+_OFFLINE = ("offline", "dryrun")
 _thread = threading.local()
 _unfinished: set[str] = set()  # our runs' ids, from before they are made
 after_fork(_unfinished.clear)
@@ -44,23 +45,32 @@ def prepare() -> Any:
     return settings
 
 
+def check_login(settings: Any, options: dict[str, Any]) -> None:
+    """`wandb.init` would otherwise prompt for a key from our background thread."""
+    from wandb.sdk.lib.wbauth import authenticate_session
+
+    given = given_settings(options)
+    if options["mode"] in _OFFLINE or given.get("api_key") or settings.api_key:
+        return
+    if not authenticate_session(host=given.get("base_url", settings.base_url), source="e2am", prompt=False):
+        raise ValueError('W&B has no API key. Run `wandb login`, or use WandbSink(mode="offline").')
+
+
 def start(summary: Summary, options: dict[str, Any]) -> Any:
     import wandb
 
-    given = options.get("settings") or {}
-    given = given if isinstance(given, dict) else {name: getattr(given, name) for name in given.model_fields_set}
     defaults: dict[str, Any] = {
         "project": "e2am" if summary.project == Summary.project else _valid_project(summary.project),
         "name": summary.run_name,
         "id": summary.run_id[:12],  # the same at each attempt, so that one which half succeeded leaves no second run
-        "resume": None if options["mode"] in ("offline", "dryrun") else "allow",
+        "resume": None if options["mode"] in _OFFLINE else "allow",
     }
     known = defaults | {name: value for name, value in options.items() if value is not None}
     _unfinished.add(known["id"])
     _hide_ours()
     _thread.is_starting = True
     try:
-        return wandb.init(**known | {"reinit": "create_new", "settings": _QUIET | given})
+        return wandb.init(**known | {"reinit": "create_new", "settings": _QUIET | given_settings(options)})
     finally:
         _thread.is_starting = False
 
@@ -92,6 +102,11 @@ def _hide_ours() -> None:
             original(*args)
 
     Patches().wrap(_WandbSetup, "add_active_run", add)
+
+
+def given_settings(options: dict[str, Any]) -> dict[str, Any]:
+    given = options.get("settings") or {}
+    return given if isinstance(given, dict) else {name: getattr(given, name) for name in given.model_fields_set}
 
 
 def _valid_project(name: str) -> str:

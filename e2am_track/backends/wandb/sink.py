@@ -15,6 +15,7 @@ from e2am_track.backends.wandb.places import Live, OfflineFolder, Service
 from e2am_track.backends.wandb.rows import Rider, riders
 from e2am_track.records.document import RunDocument, Summary
 from e2am_track.records.schema import UnreadableRun
+from e2am_track.run import active
 from e2am_track.run.points import PREFIX
 from e2am_track.run.sink import Point, Sink, stored_files
 from e2am_track.safety import did_you_mean, require
@@ -53,7 +54,7 @@ class WandbSink(Sink):
         self._joined = ended_run  # how the user's run is found once it has ended; None for a run of our own
         self._run: Any = None
         self._place: Live | OfflineFolder | Service | None = None
-        self._exit_code = 0
+        self._status, self._summary, self._files = "running", dict[str, Any](), dict[str, str]()  # as last sent
 
     @property
     def service(self) -> str:
@@ -68,7 +69,7 @@ class WandbSink(Sink):
         if (run := own.users_run()) is not None:
             return self.joining(run)
         settings = own.prepare()
-        mode = self._options.get("mode") or settings.mode
+        mode = self._options.get("mode") or own.given_settings(self._options).get("mode") or settings.mode
         if mode == "disabled" or getattr(wandb.run, "disabled", False):
             return Sink()
         bound = copy.copy(self)
@@ -76,6 +77,7 @@ class WandbSink(Sink):
         bound._options = (
             defaults | self._options | {"dir": os.path.abspath(self._options.get("dir") or settings.root_dir)}
         )
+        own.check_login(settings, bound._options)
         bound.target = bound._options["id"] and target_of(bound._options["id"])
         return bound
 
@@ -111,22 +113,30 @@ class WandbSink(Sink):
         elif isinstance(place, Live):
             riders.setdefault(self._run, Rider()).offer(self._run, values)
         labels = {PREFIX + name: value for name in _LABELS if (value := getattr(summary, name))}
-        place.put_summary(values | labels | {SUMMARY_KEY: summary.to_json()})
+        update: dict[str, Any] = {**values, **labels, SUMMARY_KEY: summary.to_json()}
+        place.put_summary(update)
+        self._summary = self._summary | update
 
     def finish(self, document: RunDocument) -> None:
-        self._current_place().put_files(stored_files(document))
+        if not self._summary:  # as in `e2am sync`, after an exit that cut W&B's upload short
+            self.write([], document.summary)
+        self._status, self._files = document.summary.status, stored_files(document)
+        self._current_place().put_files(self._files)
         if self._joined is None:
-            self.write([], document.summary)  # for `e2am sync`, after an exit that cut W&B's upload short
             given = self._run.config
             given.update({name: value for name, value in document.params.items() if name not in given})
-            self._exit_code = int(document.summary.status not in ("completed", "stopped"))
             if self._run.offline:
                 self.flush(exiting=False)
 
     def flush(self, exiting: bool) -> bool:
         """W&B takes seconds to finish an online run."""
         if self._joined is None:
-            own.finish(self._run, self._exit_code)
+            own.finish(self._run, exit_code=int(self._status in ("failed", "interrupted", "killed")))
+        elif self._status == "interrupted" and active.process.exiting and self._run and not self._run.offline:
+            # After SIGTERM, W&B's process dies with ours before it has uploaded what the job will resume from.
+            service = Service(self._joined)
+            service.put_summary(self._summary)
+            service.put_files(self._files)
         return True
 
     def _current_place(self) -> Live | OfflineFolder | Service:
