@@ -5,6 +5,7 @@ import json
 from sklearn.linear_model import Ridge
 
 import e2am_track as e2am
+from e2am_track.records.document import COUNTS
 from tests.profiler.support import BACKWARD, FORWARD, WEIGHTS, batch, mlp, sgd, train
 
 
@@ -20,6 +21,15 @@ def test_nested_monitors():
     for result, samples in ((outer.result, 68), (inner.result, 32)):
         assert (result.samples, result.parameters, result.flops_label) == (samples, WEIGHTS, "counted")
         assert (result.forward_flops, result.backward_flops) == (samples * FORWARD, samples * BACKWARD)
+
+
+def test_the_trainer_counts_what_a_plain_loop_does():
+    model, sizes = mlp(), [6, 6, 6, 2]
+    with e2am.monitor(reports=False) as plain:
+        train(model, sgd(model), sizes)
+    trainer = e2am.Trainer(model, sgd(model), list(map(batch, sizes)), epochs=1, reports=False)
+    trainer.fit()
+    assert [getattr(trainer.run.result, name) for name in COUNTS] == [getattr(plain.result, name) for name in COUNTS]
 
 
 def test_an_estimator():
