@@ -37,7 +37,8 @@ class LightningCallback(CallbackSettings):
         loaded = [name for name in _PACKAGES if name in sys.modules]
         if not (names := loaded or [name for name in _PACKAGES if find_spec(name.partition(".")[0])]):
             raise ImportError("LightningCallback needs Lightning. Install it with: pip install lightning")
-        return object.__new__(_with_bases(cls, *(import_module(name).Callback for name in names)))
+        bases: list[Any] = [cls, *(import_module(name).Callback for name in names)]
+        return object.__new__(_with_bases(*bases))
 
     def __reduce__(self) -> tuple[Any, ...]:
         """For strategies that spawn. The class that `__new__` made cannot be imported, and a run stays here."""

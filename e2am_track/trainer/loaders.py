@@ -51,7 +51,7 @@ def adapt(loader: Any, settings: TrainingSettings, world: World, trains: bool) -
 
 def _share(loader: Any, seed: int, world: World, trains: bool) -> Any:
     """A sampler for this rank's part of the data, or None to leave the loader alone."""
-    sampler = getattr(loader, "sampler", None)
+    sampler: Any = getattr(loader, "sampler", None)
     is_plain = type(loader) is DataLoader and (loader.batch_size is not None or loader.batch_sampler is None)
     if is_plain and type(sampler) in (RandomSampler, SequentialSampler) and len(sampler) == len(loader.dataset):
         if not trains:  # unpadded, so that no sample is scored twice

@@ -80,7 +80,8 @@ class Trainer:
         self.callbacks = [callbacks] if isinstance(callbacks, Callback) else list(callbacks or ())
         _check(model, optimizer, loss_fn, self.callbacks)
         self.settings = own = training_settings(settings | {"config": config})
-        self._run_arguments = {name: settings[name] for name in settings.keys() & _RUN} | {"config": config}
+        self._run_arguments = {name: settings[name] for name in settings.keys() & _RUN}
+        self._run_arguments["config"] = config
         self._sinks = sinks if sinks is None or isinstance(sinks, str | Sink) else list(sinks)
         if own.early_stopping_patience and not any(isinstance(each, EarlyStopping) for each in self.callbacks):
             self.callbacks.append(EarlyStopping(patience=own.early_stopping_patience))

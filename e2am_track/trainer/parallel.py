@@ -39,7 +39,8 @@ class World:
             distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
             atexit.register(lambda: distributed.is_initialized() and distributed.destroy_process_group())
         joins = joins and distributed.is_initialized()
-        self.rank, self.size = (distributed.get_rank(), distributed.get_world_size()) if joins else (0, 1)
+        self.rank: int = distributed.get_rank() if joins else 0
+        self.size: int = distributed.get_world_size() if joins else 1
 
     def wrap(self, model: nn.Module) -> nn.Module:
         if self.size == 1 or any(hasattr(module, "no_sync") for module in model.modules()):

@@ -42,7 +42,8 @@ class Classifier:
         return loss
 
     def validation_step(self, batch):
-        self.log("val_acc", (self.net(batch[0]).argmax(1) == batch[1]).float().mean())
+        x, y = batch
+        self.log("val_acc", self.net(x).argmax(1).eq(y).float().mean())
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), 0.1)
