@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 PEERS = codecarbon==3.3.3 zeus==0.16.0 e2am==0.2.0 floppy-tracker==0.2.2 mlflow
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint installs bench
 
 demo: .venv-demo/installed
 	mkdir -p demo
@@ -18,7 +18,11 @@ lint: .venv/installed
 	.venv/bin/mypy
 	.venv/bin/lint-imports
 
+installs: .venv/installed
+	.venv/bin/pytest -q -n 2 -m installs
+
 bench: .venv/installed .venv-peers/installed
+	.venv/bin/python -m compileall -q e2am_track  # as pip does for the peers
 	.venv/bin/python -m tests.benchmarks $(ONLY)
 
 .venv/installed: PACKAGES = -e ".[dev]"

@@ -56,6 +56,14 @@ def printable(text: object) -> str:
     return "".join(character if character.isprintable() else " " for character in str(text))
 
 
+def sheet_cell(value: object) -> object:
+    """A spreadsheet would run text that begins like a formula."""
+    if not isinstance(value, str):
+        return value
+    line = value if value.isprintable() else printable(value)
+    return f"'{line}" if line.lstrip().startswith(("=", "+", "-", "@")) else line
+
+
 def without_secrets(text: str) -> str:
     """Blanks passwords and tokens in addresses, and the secret part of a webhook's."""
     text = re.sub(r"(?<=://)[^/\s]*@", "", text)

@@ -40,7 +40,7 @@ class MlflowServer:
         command = [sys.executable, "-m", "mlflow", "server", "--port", str(self.port), "--workers", "1"]
         command += ["--backend-store-uri", f"sqlite:///{self.folder}/mlflow.db", "--allowed-hosts", "127.0.0.1:*"]
         self._process = subprocess.Popen(
-            command,
+            ["sh", "-c", '"$@" &', "sh", *command],  # orphaned, or runs in this process would be charged for it
             cwd=self.folder,
             env=os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"},
             stdout=subprocess.DEVNULL,
@@ -53,6 +53,7 @@ class MlflowServer:
     def stop(self):
         os.killpg(self._process.pid, signal.SIGKILL)
         self._process.wait()
+        wait_until(lambda: not answers(f"{self.uri}/health"))
 
 
 class Proxy:

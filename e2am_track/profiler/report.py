@@ -7,7 +7,7 @@ from os import PathLike
 from pathlib import Path
 
 from e2am_track.records.document import FLOP_PARTS
-from e2am_track.text import UNKNOWN, number, percent, printable, si
+from e2am_track.text import UNKNOWN, number, percent, printable, sheet_cell, si
 
 _HEAVIEST = 10
 _PART_NAMES = ("Model forward", "Model backward", "Loss forward", "Loss backward", "Optimizer update")
@@ -96,16 +96,8 @@ class ComputeReport:
         path = Path(path)
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("w", newline="", encoding="utf-8") as file:
-            csv.writer(file).writerows([("module", "metric", "value"), *(map(_cell, row) for row in rows)])
+            csv.writer(file).writerows([("module", "metric", "value"), *(map(sheet_cell, row) for row in rows)])
         return path
-
-
-def _cell(value: object) -> object:
-    """A spreadsheet would run text that begins like a formula."""
-    if not isinstance(value, str):
-        return value
-    text = printable(value)
-    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
 def _share(part: int | None, whole: int) -> str:

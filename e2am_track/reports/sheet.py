@@ -11,7 +11,7 @@ from pathlib import Path
 from e2am_track.green.pareto import merit, pareto_front
 from e2am_track.records.document import Summary
 from e2am_track.records.folder import METRICS, read_summary, write_file
-from e2am_track.text import printable
+from e2am_track.text import sheet_cell
 
 LEADERBOARD = "leaderboard.csv"
 _LEADING = ("project", "run_name", "status", "quality_metric", "quality_value", "quality", "energy_j", "partial")
@@ -41,14 +41,9 @@ def cells_of(summary: Summary, on_front: bool, url: str | None, source: str) -> 
 def csv_text(rows: Iterable[Iterable[object]]) -> str:
     """One line a row, with text that a spreadsheet will not take for a formula."""
     buffer = io.StringIO()
-    safe = ([_inert(cell) if type(cell) is str else cell for cell in row] for row in rows)
+    safe = (map(sheet_cell, row) for row in rows)
     csv.writer(buffer, lineterminator="\n").writerows(safe)
     return buffer.getvalue()
-
-
-def _inert(cell: str) -> str:
-    cell = cell if cell.isprintable() else printable(cell)
-    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
 
 
 def claim(folder: Path) -> bytes:

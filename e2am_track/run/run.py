@@ -54,7 +54,7 @@ class Run:
             parent.finish()
         self.parent: Run | None = active.enclosing_run()
         self.settings, self.origin, self.thread_id = settings, origin, thread_id or threading.get_ident()
-        self.place: Place = find_place(settings, origin, self.parent and self.parent.place)
+        self.place: Place = find_place(settings, origin, self.parent.place if self.parent else None)
         self.run_id, self.name = self.place.run_id, self.place.name
         self.tally = tally or Tally(settings.log_flops)
         self.tally.parent = self.parent.tally if self.parent else None

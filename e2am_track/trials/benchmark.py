@@ -80,8 +80,10 @@ def format_benchmark(found: dict[str, Any]) -> str:
         ["Energy per sample", joules("sample")],
     ]
     return (
-        f"{format_table(rows)}\n\n{found['iterations']:,} batches in {text.duration(found['duration_s'])}, warm-up left "
-        f"out. ± is the standard deviation between windows.\nEnergy is {text.basis(found['measured_share'], found['shared'])}."
+        f"{format_table(rows)}\n\n"
+        f"{found['iterations']:,} batches in {text.duration(found['duration_s'])}, warm-up left out. "
+        "± is the standard deviation between windows.\n"
+        f"Energy is {text.basis(found['measured_share'], found['shared'])}."
     )
 
 

@@ -107,7 +107,7 @@ def test_forked_children_inherit_no_run_and_their_signals_stay_theirs(script):
 
 
 def test_after_kill_9_the_report_command_recovers_the_run(spawn, e2am_command, tmp_path):
-    work = "e2am.active_run().log({'val_acc': 0.7}); [(time.sleep(0.1), print(time.monotonic(), flush=True)) for _ in range(999)]"
+    work = "e2am.active_run().log({'val_acc': 0.7}); [print(time.sleep(0.1), flush=True) for _ in range(999)]"
     job = spawn(JOB.format(handler="pass", before="", inside="", work=work))
     for _ in range(10):
         job.stdout.readline()

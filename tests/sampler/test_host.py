@@ -124,14 +124,14 @@ def test_exited_and_living_descendants_count_once(without_rapl):
 def test_an_orphans_time_is_kept_after_it_ends(tmp_path):
     tree = ProcessTree()
     before_s, _ = tree.read(exact=True)
-    work = f"{BURN.format(0.4)}; print(flush=True); input()"
+    work = f"{BURN.format(0.4)}; import os; print(os.getpid(), flush=True); input()"
     script = f"exec 3<&0; {sys.executable} -c '{work}' <&3 & wait"
     with subprocess.Popen(["sh", "-c", script], stdin=-1, stdout=-1) as shell:
-        shell.stdout.readline()
+        orphan = int(shell.stdout.readline())
         tree.read(exact=True)
         shell.kill()
         shell.stdin.write(b"\n")
-    wait_until(lambda: tree.read(exact=True) and not tree._children)
+    wait_until(lambda: tree.read(exact=True) and orphan not in tree._children)
     burn(0.2)
     assert tree.read(exact=True)[0] - before_s > 0.58
 
