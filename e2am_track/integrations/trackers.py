@@ -92,8 +92,10 @@ class _Listener:
     def forget(self, run: Run) -> None:
         """As it ends, while its sinks are still open."""
         for target, (owner, sink) in list(self.unproven_writers.items()):
-            if owner is run and self.unproven_writers.pop(target, None) and not _has(run, _WRITER):
-                run.outbox.add(sink)
+            if owner is run:
+                self.unproven_writers.pop(target, None)
+                if not _has(run, _WRITER):
+                    run.outbox.add(sink)
         self.open_to_trackers.discard(run)
         self.closed_writers.pop(run, None)
 

@@ -66,11 +66,12 @@ def start(summary: Summary, options: dict[str, Any]) -> Any:
         "resume": None if options["mode"] in _OFFLINE else "allow",
     }
     known = defaults | {name: value for name, value in options.items() if value is not None}
+    known |= {"reinit": "create_new", "settings": _QUIET | given_settings(options)}
     _unfinished.add(known["id"])
     _hide_ours()
     _thread.is_starting = True
     try:
-        return wandb.init(**known | {"reinit": "create_new", "settings": _QUIET | given_settings(options)})
+        return wandb.init(**known)
     finally:
         _thread.is_starting = False
 
