@@ -178,7 +178,8 @@ class Trainer:
                     metrics |= self._train_epoch(run, epoch)
                 if self.val_loader is not None and not run.should_stop():
                     with run.phase("validation"):
-                        metrics |= self._evaluate(self.val_loader, "val", run.should_stop)
+                        # These go first, because a chart has room for only the first few scores.
+                        metrics = self._evaluate(self.val_loader, "val", run.should_stop) | metrics
                 metrics["epoch_time_s"] = time.monotonic() - started_at
                 run.log(metrics)
             self.history.append(metrics)
