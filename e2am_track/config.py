@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar, get_args
 
 from e2am_track.green.carbon import Grid, find_grid
-from e2am_track.safety import did_you_mean
+from e2am_track.safety import did_you_mean, require
 
 MAX_CONFIG_BYTES = 1_000_000
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
@@ -48,6 +48,10 @@ class Settings:
     budget_co2_g: float | None = _setting(None, above=0)
     on_budget: str = _setting("stop", choices=("stop", "warn"))
 
+    def site_and_project(self) -> dict[str, Any]:
+        """What a run inside this one falls back on."""
+        return {name: getattr(self, name) for name in _INHERITED}
+
     def grid(self) -> Grid:
         return find_grid(self.country, self.region, self.carbon_intensity_g_per_kwh)
 
@@ -80,10 +84,10 @@ _Kind = TypeVar("_Kind", Settings, TrainingSettings)
 _FIELDS = {each.name: each for kind in (Settings, TrainingSettings) for each in fields(kind)}
 
 
-def load_settings(kind: type[_Kind], arguments: Mapping[str, Any], enclosing: Settings | None = None) -> _Kind:
+def load_settings(kind: type[_Kind], arguments: Mapping[str, Any], inherited: Mapping[str, Any] | None = None) -> _Kind:
     """Resolve and check settings. An argument of None is not given; `config` names the YAML file.
 
-    What describes the site or the project falls back on the `enclosing` run's settings.
+    `inherited` values, which have been checked before, come last.
     """
     own = [each.name for each in fields(kind)]
     for name in arguments:
@@ -91,7 +95,7 @@ def load_settings(kind: type[_Kind], arguments: Mapping[str, Any], enclosing: Se
             raise ValueError(f"Unknown setting {name!r}.{did_you_mean(name, own)}")
     given = {name: value for name, value in arguments.items() if value is not None}
     path = given.pop("config", None) or os.environ.get("E2AM_CONFIG")
-    values = {name: getattr(enclosing, name) for name in _INHERITED} if enclosing else {}
+    values = dict(inherited or {})
     for origin, layer in ((f" in {path}", _read_file(path) if path else {}), (" in the environment", _variables())):
         values |= {name: _checked(_FIELDS[name], value, origin) for name, value in layer.items() if name in own}
         values = _without_outranked_place(values, layer)
@@ -99,6 +103,8 @@ def load_settings(kind: type[_Kind], arguments: Mapping[str, Any], enclosing: Se
     settings = kind(**values | {name: _checked(_FIELDS[name], value, "") for name, value in given.items()})
     if isinstance(settings, Settings):
         settings.grid()  # an unknown place is an error now, not when the run ends
+        if settings.pdf:
+            require("reportlab", "pdf")
     return settings
 
 

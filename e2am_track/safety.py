@@ -1,7 +1,9 @@
 """How our own failures surface: a clear error before training, one warning during it."""
 
 import os
-from collections.abc import Iterable
+import signal
+import threading
+from collections.abc import Callable, Iterable
 from importlib.util import find_spec
 from types import TracebackType
 
@@ -31,6 +33,23 @@ class guarded:
             return False
         warn_once(self.activity, f"{self.activity} failed ({type(error).__name__}: {error}); training is unaffected.")
         return True
+
+
+def start_thread(name: str, work: Callable[[], object]) -> threading.Thread | None:
+    """A daemon, or None where no thread can be started: at a process limit, or while Python shuts down."""
+
+    def serve() -> None:
+        if hasattr(signal, "pthread_sigmask"):  # or we would take a signal that the user's threads are holding back
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM, signal.SIGINT])
+        work()
+
+    thread = threading.Thread(target=serve, name=f"e2am-{name}", daemon=True)
+    try:
+        thread.start()
+    except RuntimeError as error:
+        warn_once("threads", f"cannot start a thread ({error}); runs get totals, but no curves or delivery.")
+        return None
+    return thread
 
 
 def require(module: str, extra: str) -> None:

@@ -3,6 +3,10 @@
 import re
 
 UNKNOWN = "–"
+_SECRET_NAME = (
+    r"(?:secret|passw(?:or)?d|pwd|credential|authorization|webhook|(?:api|access|private|wandb)[\W_]?key"
+    r"|(?:(?:hub|hf|auth|api|access|github|slack)[\W_]?|(?<![\w-]))token(?![a-z_]))"
+)
 _PREFIXES = ((1e21, "Z"), (1e18, "E"), (1e15, "P"), (1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k"), (1.0, ""))
 _SMALL_PREFIXES = ((1e-3, "m"), (1e-6, "µ"), (1e-9, "n"))
 
@@ -72,11 +76,12 @@ def without_secrets(text: str) -> str:
 
 
 def parameter(name: str, value: object) -> str:
-    """A hyperparameter's value as it is stored: short, and blank if its name says that it is a secret."""
-    is_secret = re.search(
-        r"(?i)(secret|passw(or)?d|api_?key|access_?key|credentials?|webhook|(hub|hf|auth|api|access)_?token)", name
-    )
-    return "***" if is_secret else without_secrets(str(value)[:2000])[:250]
+    """A hyperparameter's value as it is stored: short, and blank where a name says that it is a secret."""
+    if re.search(_SECRET_NAME, name, re.IGNORECASE):
+        return "***"
+    # A nested config arrives as one value.
+    inner = rf"""({_SECRET_NAME}\w*['"]?\s*[:=]\s*)('[^']*'?|"[^"]*"?|[^\s,)}}]+)"""
+    return re.sub(inner, r"\1***", without_secrets(str(value)[:2000]), flags=re.IGNORECASE)[:250]
 
 
 def file_name(text: str) -> str:

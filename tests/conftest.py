@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from tests.backends.services import WandbService, Webhook
 from tests.servers import MlflowServer, Proxy
 
 for name in [name for name in os.environ if name.startswith(("E2AM_", "MLFLOW_", "WANDB_", "SLURM_"))]:
@@ -145,3 +146,36 @@ def gpus(monkeypatch):
     monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer_cache", {})
     monkeypatch.setattr(active.process, "sampler", None)
     return lambda *cards, **options: FakeNvml(list(cards), **options).install()
+
+
+@pytest.fixture
+def wandb():
+    """The wandb module, with no process and no settings left from another test."""
+    import wandb
+
+    hooks, environment = (sys.exit, sys.excepthook), set(os.environ)
+    wandb.teardown()
+    yield wandb
+    wandb.finish()
+    wandb.teardown()
+    sys.exit, sys.excepthook = hooks
+    for name in set(os.environ) - environment:
+        if name.startswith("WANDB_"):
+            del os.environ[name]
+
+
+@pytest.fixture
+def wandb_service(monkeypatch):
+    """Name it before `wandb`, so that it outlives the client."""
+    service = WandbService()
+    for name, value in service.environment.items():
+        monkeypatch.setenv(name, value)
+    yield service
+    service.close()
+
+
+@pytest.fixture
+def webhook():
+    service = Webhook()
+    yield service
+    service.close()

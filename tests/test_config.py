@@ -47,7 +47,8 @@ def test_a_bad_file_is_named_with_its_fault(content, message):
     [
         ({"intervals": 1}, "'intervals'.*'interval_s'"), ({"pue": 0.5}, "at least 1"), ({"budget_wh": 0}, "above 0"),
         ({"interval_s": float("nan")}, "a number"), ({"on_budget": "halt"}, "stop, warn"),
-        ({"country": "Frnce"}, "France"), ({"sinks": ["mlfow"]}, "'mlflow'"), ({"config": "absent.yaml"}, "absent.yaml"),
+        ({"country": "Frnce"}, "France"), ({"sinks": ["mlfow"]}, "'mlflow'"),
+        ({"config": "absent.yaml"}, "absent.yaml"),
     ],
 )  # fmt: skip
 def test_a_bad_setting_is_an_error_at_the_call(call, arguments, message):

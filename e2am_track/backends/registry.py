@@ -31,7 +31,8 @@ _WATCHED = {
 class Listener(Protocol):
     """What a watcher tells of the user's tracker runs. `target` is `Sink.target`."""
 
-    def started(self, sink: Sink, name: str | None) -> None: ...
+    def started(self, sink: Sink, name: str | None, beside: bool = False) -> None:
+        """`beside`: it is not part of the others that were started so and are still open."""
 
     def is_followed(self, target: str) -> bool:
         """Whether a run publishes to it."""

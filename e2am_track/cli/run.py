@@ -1,5 +1,5 @@
 import json
-import shlex
+import re
 import shutil
 from pathlib import Path
 from typing import Annotated
@@ -36,9 +36,13 @@ def run(
         project, tag, sinks=sink or (), interval_s=interval, output_dir=out_dir, country=country,
         budget_wh=budget_wh, budget_co2_g=budget_co2_g, config=config,
     )  # fmt: skip
-    # Arguments can hold secrets, so only the program's name is kept.
-    name = Path(next(word for word in command or shlex.split(cmd or "") if "=" not in word)).name
-    finished, returncode = measure_command(command or cmd or "", measuring, name)
+    finished, returncode = measure_command(command or cmd or "", measuring, _program(command, cmd))
     if as_json:
         print(json.dumps({"returncode": returncode, "run_dir": str(finished.run_dir), **vars(finished.result)}))
     raise typer.Exit(returncode)
+
+
+def _program(command: list[str] | None, shell_line: str | None) -> str:
+    """Arguments and variables can hold secrets, so only this name is kept."""
+    plain = re.match(r"\s*(?:\w+=[\w./:,-]*\s+)*([\w./-]+)(?:\s|$)", shell_line or "")
+    return Path(command[0] if command else plain[1] if plain else "sh").name

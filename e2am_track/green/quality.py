@@ -18,7 +18,7 @@ _VALIDATION, _TEST, _TRAINING = {"val", "valid", "validation", "eval", "dev", "c
 
 @lru_cache(4096)
 def _words(name: str) -> set[str]:
-    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
+    spaced = f"{name} {re.sub(r'(?<=[a-z])(?=[A-Z])', ' ', name)}".lower()  # valAcc is two words, and mAP one
     words = re.findall(r"[a-z]+\d*", re.sub(r"top[\W_](?=\d)", "top", spaced))
     return {*words, *(word.rstrip("0123456789") for word in words)}
 

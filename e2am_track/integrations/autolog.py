@@ -1,7 +1,7 @@
 """`e2am.autolog`."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from importlib import import_module
 from typing import Any
@@ -12,6 +12,7 @@ from e2am_track.integrations import trackers
 from e2am_track.patches import Patches, after_fork
 from e2am_track.profiler.tally import Tally
 from e2am_track.run import active
+from e2am_track.run.ancestry import ancestors_notes
 from e2am_track.run.launch import find_launch
 from e2am_track.run.run import Origin, Run
 from e2am_track.run.sink import Sink
@@ -33,8 +34,10 @@ class Session:
         self.settings, self.sinks = settings, sinks
         self.patches = Patches()
 
-    def start_run(self, origin: Origin, name: str | None = None, sinks: Iterable[Sink] = (), **options: Any) -> Run:
+    def start_run(self, origin: Origin, name: str | None = None, sinks: Sequence[Sink] = (), **options: Any) -> Run:
         settings = replace(self.settings, run_name=name or self.settings.run_name)
+        if settings.project == Settings.project and sinks and sinks[0].project:
+            settings = replace(settings, project=sinks[0].project)
         # A loop or a rank goes without tracker runs, and a trial must not publish to its sweep's.
         run = trackers.start_run(settings, [*sinks, *self.sinks], origin is Origin.FIT, origin, **options)
         if origin is Origin.TRACKER:
@@ -46,7 +49,9 @@ class Session:
         for shared in (active.profiler_hooks, trackers.watchers):
             shared.hold(self)
             patches.on_undo(lambda shared=shared: shared.release(self))  # type: ignore[misc]
-        trackers.listener.start_run = lambda sink, name: self.start_run(Origin.TRACKER, name, [sink])
+        trackers.listener.start_run = lambda sink, name, beside: self.start_run(
+            Origin.TRACKER, name, [sink], beside=beside
+        )
         self.stand_by()
         for module_name, adapter in _ADAPTERS.items():
             patches.after_import(module_name, lambda module, adapter=adapter: self._adapt(adapter, module))  # type: ignore[misc]
@@ -87,6 +92,7 @@ class Session:
         for run in active.process.runs:
             if run.origin is Origin.LOOP:
                 run.finish(error=result.error_in_exec)
+        self.stand_by()  # what an earlier cell computed is no part of a later loop
 
     def _adapt(self, adapter: str, module: Any) -> None:
         import_module(f"{__package__}.{adapter}").install(module, self.patches, self)
@@ -114,7 +120,7 @@ def autolog(
             session, _session = _session, None
             session.uninstall()
         return
-    resolved = load_settings(Settings, {"log_flops": log_flops, "silent": silent, **settings})
+    resolved = load_settings(Settings, {"log_flops": log_flops, "silent": silent, **settings}, _ancestors_settings())
     made = make_sinks(sinks or ())
     notifiers_from_environment(besides=made)  # a bad webhook address is an error now
     if _session is None:
@@ -126,10 +132,16 @@ def autolog(
     _session.join_what_is_running()
 
 
-def current_settings() -> Settings | None:
-    """Those that a run started now inherits."""
+def inherited_settings() -> dict[str, Any]:
+    """What a block started now falls back on: the site and project of the run around it, or else all of autolog's."""
     run = active.enclosing_run()
-    return run.settings if run else _session.settings if _session else None
+    if run is not None and run.origin not in (Origin.LOOP, Origin.RANK):
+        return run.settings.site_and_project()
+    return dict(vars(_session.settings)) if _session else _ancestors_settings()
+
+
+def _ancestors_settings() -> dict[str, Any]:
+    return next((note.settings for note in ancestors_notes()), {})
 
 
 after_fork(lambda: _session.stand_by() if _session else None)

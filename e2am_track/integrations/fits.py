@@ -38,7 +38,7 @@ class CallbackSettings:
 
     def _start_fit(self, name: str, trackers_of_framework: Sequence[Sink] = ()) -> "Fit":
         sinks = [*self._sinks, *(trackers_of_framework if self._joins_trackers else ())]
-        measuring = monitor(sinks=sinks, **self._arguments)  # anew, to inherit from the run that is open now
+        measuring = monitor(sinks=sinks, **self._arguments)
         measuring.joins_trackers = self._joins_trackers
         return Fit(measuring.start(name), is_own=True, joins_trackers=self._joins_trackers)
 

@@ -7,7 +7,8 @@ from typing import Any
 from e2am_track.backends.registry import active_tracker_runs, notifiers_from_environment, watch_trackers
 from e2am_track.config import Settings
 from e2am_track.patches import SharedPatches
-from e2am_track.run import active, family
+from e2am_track.run import active
+from e2am_track.run.ancestry import ancestors_notes
 from e2am_track.run.run import Origin, Run, publisher_of
 from e2am_track.run.sink import Sink
 from e2am_track.safety import guarded
@@ -29,14 +30,14 @@ class _Fitting(threading.local):
 class _Listener:
     def __init__(self) -> None:
         self.fitting = _Fitting()
-        self.start_run: Callable[[Sink, str | None], object] | None = None  # set while autolog is on
+        self.start_run: Callable[[Sink, str | None, bool], object] | None = None  # set while autolog is on
         self.open_to_trackers: set[Run] = set()
         self.closed_writers: dict[Run, set[str]] = {}  # the targets of those that a run still publishes to
         # A writer that was open before a run may be left over from the trial before. It is joined once it is used, or
         # at the end if no other has turned up.
         self.unproven_writers: dict[str, tuple[Run, Sink]] = {}  # by target
 
-    def started(self, sink: Sink, name: str | None) -> None:
+    def started(self, sink: Sink, name: str | None, beside: bool = False) -> None:
         run = active.enclosing_run()
         self.prove(sink.target)
         if run is not None and sink.name == _WRITER:
@@ -47,7 +48,7 @@ class _Listener:
         if run is not None and self._is_same_training(run, sink):
             join(run, sink)
         elif self.start_run is not None:
-            self.start_run(sink, name)
+            self.start_run(sink, name, beside)
 
     def is_followed(self, target: str) -> bool:
         return publisher_of(target) is not None
@@ -129,7 +130,7 @@ watchers = SharedPatches(lambda patches: watch_trackers(patches, listener))
 def start_run(settings: Settings, sinks: Sequence[Sink], join_trackers: bool, origin: Origin, **options: Any) -> Run:
     """A run that publishes to `sinks`, to the environment's notifiers and, if asked, to the user's tracker runs."""
     # A sweep's workers cannot tell each other what they have posted, so only the process at its top notifies.
-    if (notifiers := notifiers_from_environment(besides=sinks)) and family.find_ancestor() is None:
+    if (notifiers := notifiers_from_environment(besides=sinks)) and not ancestors_notes():
         sinks = [*sinks, *notifiers]
     bound = [sink.bind() for sink in sinks]
     found = [sink for sink, _ in active_tracker_runs()] if join_trackers else []
@@ -139,12 +140,13 @@ def start_run(settings: Settings, sinks: Sequence[Sink], join_trackers: bool, or
     bound += [sink for sink in found if sink.target not in unproven]
     by_target = {sink.target or id(sink): sink for sink in reversed(bound)}
     run = Run(settings, list(by_target.values())[::-1], origin, **options)
-    _take_params(run, bound)
-    listener.unproven_writers |= {target: (run, sink) for target, sink in unproven.items() if target not in by_target}
-    watchers.hold(run)
-    if join_trackers:
-        listener.open_to_trackers.add(run)
-    run.at_end += [lambda: listener.forget(run), lambda: watchers.release(run)]
+    with run.ended_if_interrupted():
+        run.at_end += [lambda: listener.forget(run), lambda: watchers.release(run)]
+        _take_params(run, bound)
+        listener.unproven_writers |= {key: (run, sink) for key, sink in unproven.items() if key not in by_target}
+        watchers.hold(run)
+        if join_trackers:
+            listener.open_to_trackers.add(run)
     return run
 
 

@@ -20,7 +20,7 @@ class Journal:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._descriptor: int | None = None
+        self._descriptor = -1
         self._backlog = bytearray()
 
     def append(self, records: list[Record]) -> None:
@@ -28,18 +28,26 @@ class Journal:
         if len(self._backlog) < _MAX_BACKLOG_BYTES or records[-1]["type"] == "end":
             self._backlog += "".join(schema.dumps(record) + "\n" for record in records).encode()
         try:
-            if self._descriptor is None:
+            if not self._is_open():
                 self.path.parent.mkdir(parents=True, exist_ok=True)
                 self._descriptor = os.open(self.path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
+                self._opened: os.stat_result = os.fstat(self._descriptor)
             while self._backlog:
                 del self._backlog[: os.write(self._descriptor, self._backlog)]
         except OSError as error:
             cannot_write(self.path.parent.parent, error)
 
     def close(self) -> None:
-        if self._descriptor is not None:
+        if self._is_open():
             os.close(self._descriptor)
-            self._descriptor = None
+        self._descriptor = -1
+
+    def _is_open(self) -> bool:
+        """A program that closes all its descriptors may since have given this number to a file of its own."""
+        try:
+            return os.path.samestat(os.fstat(self._descriptor), self._opened)
+        except OSError:
+            return False
 
 
 def cannot_write(run_dir: Path, error: OSError) -> None:

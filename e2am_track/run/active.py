@@ -5,12 +5,14 @@ import sys
 import threading
 from collections import Counter
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any
 
 from e2am_track.patches import SharedPatches, after_fork
 from e2am_track.profiler import hooks
 from e2am_track.profiler.tally import Tally
-from e2am_track.run import courier, family, ranks
+from e2am_track.run import courier, ranks
+from e2am_track.run.ancestry import Note, leave_note
 from e2am_track.run.sigterm import Sigterm
 from e2am_track.safety import guarded
 from e2am_track.sampler.thread import Sampler
@@ -27,21 +29,35 @@ class _Process:
         self.by_thread: dict[int, Run] = {}  # the innermost
         self.main_run: Run | None = None
         self.standby: Tally | None = None  # takes the work done outside any run, under autolog
+        self.has_tasks = False  # runs of several coroutines are open
         self.exiting = False
 
 
 process = _Process()
+_opened_here: ContextVar[tuple[str, ...]] = ContextVar("e2am_runs", default=())  # a coroutine inherits its maker's
 
 
 def active_run() -> "Run | None":
     """The calling thread's innermost open run. A thread without one works for the main thread's, or else the newest."""
     runs = process.runs
+    if process.has_tasks and (run := enclosing_run()) is not None:
+        return run
     return (process.by_thread.get(threading.get_ident()) or process.main_run or runs[-1]) if runs else None
 
 
 def enclosing_run() -> "Run | None":
-    """The run that one started now would be part of. Runs of different worker threads stand side by side."""
-    return process.by_thread.get(threading.get_ident()) or process.main_run
+    """The run that one started now would be part of. Those of other worker threads and coroutines stand beside it."""
+    thread_id, task, mine = threading.get_ident(), current_task(), _opened_here.get()
+    for run in reversed(process.runs):
+        if run.thread_id == thread_id and (run.task in (None, task) or run.run_id in mine or run.task.done()):
+            return run
+    return None if thread_id == threading.main_thread().ident else process.main_run
+
+
+def current_task() -> Any:
+    asyncio = sys.modules.get("asyncio")
+    loop = getattr(asyncio, "_get_running_loop", lambda: None)()
+    return loop and asyncio and asyncio.current_task(loop)
 
 
 def lineage(run: "Run | None") -> Iterator["Run"]:
@@ -60,6 +76,7 @@ def sampler() -> Sampler:
 
 def enter(run: "Run") -> None:
     """Needs the sampler's lock, as `leave` does."""
+    _opened_here.set((*(each.run_id for each in lineage(run.parent)), run.run_id))
     _set_runs((*process.runs, run))
     with guarded("watching for SIGTERM"):
         sigterm.arm()
@@ -85,14 +102,22 @@ def finish_at_exit() -> None:
 def _set_runs(runs: tuple["Run", ...]) -> None:
     by_thread = {run.thread_id: run for run in runs}
     process.by_thread, process.main_run = by_thread, by_thread.get(threading.main_thread().ident or 0)
-    process.runs = runs
+    process.runs, process.has_tasks = runs, len({run.task for run in runs} - {None}) > 1
     # Innermost runs that go on at once divide the process's energy equally.
     parents = {parent for run in runs for parent in lineage(run.parent)}
     innermost = [run for run in runs if run not in parents]
     parts = Counter(each for run in innermost for each in lineage(run))
     for run in runs:
         run.recorder.share = parts[run] / len(innermost)
-    family.announce(process.main_run or (runs[0] if runs else None))
+    tell_descendants()
+
+
+def tell_descendants() -> None:
+    if (run := process.main_run or next(iter(process.runs), None)) is None:
+        leave_note(None)
+    else:
+        settings = run.settings.site_and_project() | {"output_dir": str(run.place.run_dir.parents[1])}
+        leave_note(Note(run.run_id, run.place.guests_dir, run.ranks.place, settings))
 
 
 def _current_tally() -> Tally | None:

@@ -7,13 +7,13 @@ from pathlib import Path
 from e2am_track import text
 from e2am_track.config import Settings
 from e2am_track.green.carbon import WORLD
-from e2am_track.records.document import RunDocument, Summary
+from e2am_track.records.document import RunDocument
 from e2am_track.records.folder import save_document
 from e2am_track.records.journal import cannot_write
 from e2am_track.run import sigterm
 from e2am_track.run.budget import BudgetExceeded
 from e2am_track.run.sink import Sink
-from e2am_track.safety import guarded
+from e2am_track.safety import did_you_mean, guarded
 
 _MAX_ERROR_CHARACTERS = 500
 _hints_given: set[str] = set()
@@ -58,7 +58,8 @@ def say(*lines: str) -> None:
         sys.stderr.flush()
 
 
-def print_summary(summary: Summary, run_dir: Path, sinks: list[Sink]) -> None:
+def print_summary(document: RunDocument, run_dir: Path, sinks: list[Sink]) -> None:
+    summary = document.summary
     basis = text.basis(summary.measured_share, summary.shared) + ", partial" * summary.partial
     figures = [
         f"{text.energy(summary.energy_j)} ({basis})",
@@ -73,6 +74,9 @@ def print_summary(summary: Summary, run_dir: Path, sinks: list[Sink]) -> None:
         *(f"  {sink.name}: {sink.link}" for sink in sinks if sink.link),
         f"  folder: {run_dir}",
     ]
+    if summary.quality_metric and summary.quality_value is None:
+        hint = did_you_mean(summary.quality_metric, document.metrics)
+        lines.append(f"  The quality metric {summary.quality_metric!r} was never logged as a number.{hint}")
     if summary.location == WORLD.location and "place" not in _hints_given:
         _hints_given.add("place")
         lines.append('  Carbon uses the world average. For your grid, pass country="FR" or set E2AM_COUNTRY.')

@@ -10,7 +10,7 @@ from queue import Empty, SimpleQueue
 
 from e2am_track.patches import after_fork
 from e2am_track.run.delivery import Delivery
-from e2am_track.safety import warn_once
+from e2am_track.safety import start_thread, warn_once
 from e2am_track.text import printable, without_secrets
 
 WAIT_S = 4.0
@@ -37,10 +37,9 @@ class Courier:
     def add(self, delivery: Delivery) -> None:
         with self._changed:
             self.deliveries = [*self.deliveries, delivery]
+            self._thread = self._thread or start_thread("delivery", self._serve)
             if self._thread is None:
-                thread = threading.Thread(target=self._serve, name="e2am-delivery", daemon=True)
-                thread.start()
-                self._thread = thread
+                self.health = "slow"  # not worth waiting for
         self.hurry()
 
     def hurry(self) -> None:

@@ -5,6 +5,7 @@ import zlib
 from contextlib import suppress
 from typing import NamedTuple
 
+from e2am_track.run.ancestry import ancestors_notes
 from e2am_track.sampler.system import node_name
 
 _JOB_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT")
@@ -17,12 +18,21 @@ class Launch(NamedTuple):
     is_certain: bool  # a SLURM batch script has the variables too, though it may start no other task
 
     @property
+    def place(self) -> str:
+        return f"{self.job}/{self.rank}"
+
+    @property
     def is_first(self) -> bool:
         return self.rank == "0"
 
 
 def find_launch() -> Launch | None:
-    """None for a job of one process."""
+    """None for a job of one process, and for a rank's own subprocess, which only inherited its variables."""
+    launch = _from_variables()
+    return None if launch and any(note.rank == launch.place for note in ancestors_notes()) else launch
+
+
+def _from_variables() -> Launch | None:
     variables = os.environ
     with suppress(KeyError, ValueError):
         # Scripts under srun often set torch's variables themselves, but later, and the job must keep its name.

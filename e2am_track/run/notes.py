@@ -110,9 +110,9 @@ class Notes:
     def phase_totals(self, time_s: float, energy_j: float) -> dict[str, tuple[int, float, float]]:
         """Entries, seconds and joules by name, with what the open phases have used so far."""
         totals = dict(self._phases)
-        for stretch, start in self._open.items():
-            if not stretch.is_epoch:
-                _add_entry(totals, str(stretch.name), start, (time_s, energy_j))
+        starts = {str(each.name): start for each, start in reversed(self._open.items()) if not each.is_epoch}
+        for name, start in starts.items():
+            _add_entry(totals, name, start, (time_s, energy_j))
         return totals
 
     def take_records(self, time_s: float, energy_j: float) -> Iterator[Record]:
@@ -136,6 +136,10 @@ class Notes:
 
     def _close(self, stretch: Stretch, end: tuple[float, float]) -> None:
         start = self._open.pop(stretch)
+        for other, its_start in self._open.items():
+            if other.name == stretch.name and not (other.is_epoch or stretch.is_epoch):  # overlapping entries are one
+                self._open[other] = min(start, its_start)
+                return
         span = {"start_s": start[0], "end_s": max(start[0], end[0]), "energy_j": max(0.0, end[1] - start[1])}
         if stretch.is_epoch:
             self._epochs += 1

@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Sequence
 from enum import Enum
 from pathlib import Path
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from e2am_track.records.derive import grid_fields
 from e2am_track.records.folder import JOURNAL, run_dir_for
 from e2am_track.records.journal import Record
 from e2am_track.records.schema import FORMAT_VERSION
-from e2am_track.run.family import find_ancestor
+from e2am_track.run.ancestry import ancestors_notes
 from e2am_track.sampler.system import describe_machine, node_name
 
 
@@ -48,14 +49,15 @@ class Place(NamedTuple):
 
 def find_place(settings: Settings, origin: Origin, parent: Place | None) -> Place:
     run_id, name = os.urandom(16).hex(), settings.run_name or time.strftime("run-%Y%m%d-%H%M%S")
-    around = parent or find_ancestor()
+    around = parent or next(iter(ancestors_notes()), None)
     if around and around.guests_dir:
         return Place(run_id, name, around.run_id, Path(around.guests_dir), is_guest=True)
     run_dir = run_dir_for(settings.output_dir, settings.project, name, run_id)
     return Place(run_id, name, around.run_id if around else None, run_dir, takes_guests=origin is Origin.COMMAND)
 
 
-def start_record(settings: Settings, place: Place, started_at: float) -> Record:
+def start_record(settings: Settings, place: Place, started_at: float, also_in_parent: Sequence[str] = ()) -> Record:
+    """`also_in_parent` has "counts" and "notes" if an enclosing run records those of this one too."""
     summary = {
         "run_id": place.run_id,
         "parent_id": place.parent_id,
@@ -71,6 +73,7 @@ def start_record(settings: Settings, place: Place, started_at: float) -> Record:
         "format_version": FORMAT_VERSION,
         "started_s": time.time() - (time.monotonic() - started_at),  # the only wall-clock time; the rest are offsets
         "writer": {"host": node_name(), "pid": os.getpid(), "created_s": psutil.Process().create_time()},
+        "also_in_parent": also_in_parent,
         "summary": summary,
         "settings": vars(settings),
         "system": describe_machine(),

@@ -12,8 +12,9 @@ from e2am_track.run.sink import Sink
 from e2am_track.safety import guarded
 
 _LINK_WAIT_S = 1.5
-_targets_seen: set[str] = set()
-after_fork(_targets_seen.clear)
+_REMEMBERED_TARGETS = 16  # each holds its run's ledger, and a sweep has thousands
+_first_deliveries: dict[str, Delivery] = {}  # by target
+after_fork(_first_deliveries.clear)
 
 
 class Outbox:
@@ -39,15 +40,14 @@ class Outbox:
     def add(self, sink: Sink) -> None:
         delivery = Delivery(sink, self._ledger, None, self._links)
         self._deliveries.append(delivery)
-        if sink.target not in _targets_seen:
-            self._resumed.append(delivery)
-        if sink.target is not None:
-            _targets_seen.add(sink.target)
+        self._resumed.append(_first_deliveries.setdefault(sink.target, delivery) if sink.target else delivery)
+        if len(_first_deliveries) > _REMEMBERED_TARGETS:
+            _first_deliveries.pop(next(iter(_first_deliveries)), None)
         if self._journal_path is not None:
             self._dispatch(delivery, self._journal_path)
 
     def start(self, journal_path: Path) -> None:
-        """Until this is called nothing is sent, so that a run can still be discarded."""
+        """Until this is called nothing is sent, which on all ranks but the first is for good."""
         self._journal_path = journal_path
         for delivery in self._deliveries:
             self._dispatch(delivery, journal_path)

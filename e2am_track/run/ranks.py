@@ -23,7 +23,7 @@ from e2am_track.run.launch import Launch, find_launch
 from e2am_track.run.mailbox import LEADER, Mailbox, Message
 from e2am_track.run.opening import Origin
 from e2am_track.run.recorder import Totals
-from e2am_track.safety import guarded, warn_once
+from e2am_track.safety import guarded, start_thread, warn_once
 from e2am_track.sampler.process_tree import ancestors_of
 from e2am_track.sampler.system import node_name
 
@@ -69,10 +69,14 @@ class Ranks:
         self._thread: threading.Thread | None = None
         self.is_follower = self._takes_part and (launch := find_launch()) is not None and not launch.is_first
 
-    def look_for_launch(self) -> None:
-        """Called again and again, because Lightning turns a running process into the first rank."""
+    @property
+    def place(self) -> str | None:
+        return self._launch.place if self._launch else None
+
+    def look_for_launch(self) -> bool:
+        """Whether one has just been found. Called again and again, as Lightning makes a running process a rank."""
         if self._launch or not self._takes_part or (launch := find_launch()) is None:
-            return
+            return False
         self._launch, self.size = launch, launch.size if launch.is_certain else 1
         self._mailbox = Mailbox(self._run.place.run_dir.parents[1], launch)
         self._process = f"{node_name()}/{os.getpid()}"
@@ -80,8 +84,8 @@ class Ranks:
         if not self.is_follower:
             self._run.recorder.contributors.append(self._contribute)
             _led[launch.job] = self._mailbox
-        self._thread = threading.Thread(target=self._serve, args=(launch,), name="e2am-ranks", daemon=True)
-        self._thread.start()
+        self._thread = start_thread("ranks", lambda: self._serve(launch))
+        return True
 
     def is_last_step(self, due_at: float) -> bool:
         """Call at each step boundary. True from the moment `due_at`, or among several ranks from the step after it.

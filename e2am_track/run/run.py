@@ -4,7 +4,7 @@ import operator
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from e2am_track.records.journal import Journal
 from e2am_track.records.ledger import Ledger
 from e2am_track.run import active, closing, courier
 from e2am_track.run.budget import Budget, BudgetExceeded
-from e2am_track.run.family import Guests
+from e2am_track.run.guests import Guests
 from e2am_track.run.notes import MAX_NAME_CHARACTERS, MAX_NAMES, Stretch, as_numbers
 from e2am_track.run.opening import Origin, Place, find_place, start_record
 from e2am_track.run.outbox import Outbox
@@ -47,12 +47,19 @@ class Run:
         tally: Tally | None = None,
         since: Sample | None = None,
         thread_id: int | None = None,
+        beside: bool = False,
     ) -> None:
-        """Starts measuring. `sinks` are bound. A run made late counts from the sample `since`, for `thread_id`."""
+        """Starts measuring. `sinks` are bound. A run made late counts from the sample `since`, for `thread_id`.
+
+        Runs made `beside` are never nested in one another.
+        """
         active.sigterm.halt_if_dying()
         if (parent := active.enclosing_run()) is not None and parent.origin is Origin.LOOP:
             parent.finish()
-        self.parent: Run | None = active.enclosing_run()
+        around = active.lineage(active.enclosing_run())
+        self.parent: Run | None = next((run for run in around if not (beside and run._is_beside)), None)
+        self._is_beside: bool = beside
+        self.task: Any = active.current_task()
         self.settings, self.origin, self.thread_id = settings, origin, thread_id or threading.get_ident()
         self.place: Place = find_place(settings, origin, self.parent.place if self.parent else None)
         self.run_id, self.name = self.place.run_id, self.place.name
@@ -61,19 +68,26 @@ class Run:
         self.document: RunDocument | None = None  # once it has ended
         self.at_end: list[Callable[[], object]] = []
         self._finishing = threading.RLock()
-        self._is_open, self._is_stopped, self._stop_handlers = True, False, 0
+        self._is_open, self._is_stopped, self._stop_handlers = False, False, 0
         self._ticks = 0
         self._sigterms = active.sigterm.count()
         self.sampler = active.sampler()
         with suppress(RuntimeError):  # a CUDA error is the user's to see
             finish_queued_work()
-        active.profiler_hooks.hold(self)
-        with self.sampler.lock:
-            self._begin(sinks, since or self.sampler.sample())
+        with self.ended_if_interrupted():
+            active.profiler_hooks.hold(self)
+            with self.sampler.lock:
+                self._begin(sinks, since or self.sampler.sample())
 
     def _begin(self, sinks: Sequence[Sink], first: Sample) -> None:
         settings, origin, parent = self.settings, self.origin, self.parent
-        ledger = Ledger(start_record(settings, self.place, first.at))
+        own_sinks = [sink for sink in sinks if sink.target is None or publisher_of(sink.target) is None]
+        # A block inside a run that autolog made, or that publishes to its tracker run, reports to that run as well.
+        self._audience: list[Run] = [self]
+        if parent and origin is not Origin.TRACKER and (parent.origin is not Origin.BLOCK or own_sinks != list(sinks)):
+            self._audience += parent._audience
+        also_in_parent = ["counts"] * bool(parent) + ["notes"] * (len(self._audience) > 1)
+        ledger = Ledger(start_record(settings, self.place, first.at, also_in_parent))
         self.recorder = recorder = Recorder(ledger, first, self.tally, settings, origin is Origin.LOOP)
         self.budget = Budget(settings, recorder, self._notify) if settings.budget_wh or settings.budget_co2_g else None
         if self.budget and self.budget.stops:
@@ -82,21 +96,27 @@ class Run:
         if origin is Origin.COMMAND:
             recorder.contributors.append(Guests(self.place.run_dir, recorder).contribute)
         recorder.after_tick.append(self._after_tick)
-
-        own_sinks = [sink for sink in sinks if sink.target is None or publisher_of(sink.target) is None]
-        # A block inside a run that autolog made, or that publishes to its tracker run, reports to that run as well.
-        self._audience: list[Run] = [self]
-        if parent and origin is not Origin.TRACKER and (parent.origin is not Origin.BLOCK or own_sinks != list(sinks)):
-            self._audience += parent._audience
         self.outbox = Outbox(ledger)
         for sink in own_sinks:
             self.outbox.add(sink)
-        active.enter(self)
+        if not self.ranks.is_follower:
+            recorder.write_to(Journal(self.place.journal))
+        self._is_open = True
         self.sampler.add(recorder)
         self.ranks.look_for_launch()
         if not self.ranks.is_follower:
-            recorder.write_to(Journal(self.place.journal))
             self.outbox.start(self.place.journal)
+        active.enter(self)
+
+    @contextmanager
+    def ended_if_interrupted(self) -> Iterator[None]:
+        """Around the start, before the user's `with` takes over. In a notebook the run would stay open for good."""
+        try:
+            yield
+        except BaseException as error:
+            self.finish(error=error)
+            active.profiler_hooks.release(self)
+            raise
 
     def __enter__(self) -> "Run":
         return self
@@ -112,7 +132,8 @@ class Run:
             raise TypeError(f"log takes a mapping such as {{'val_accuracy': 0.9}}, not a {type(metrics).__name__}.")
         step = self.tally.steps or None if step is None else operator.index(step)
         self._note("log", (as_numbers(metrics, complain=True), step, True))
-        self._stop_stepless_loop()
+        if not self._is_stopped:  # the code that handles BudgetExceeded may well log its last results
+            self._stop_stepless_loop()
 
     def count(self, samples: int = 0, tokens: int = 0) -> None:
         """Add samples and tokens that cannot be seen at a model's input."""
@@ -222,6 +243,7 @@ class Run:
     def disown(self) -> None:
         """In a forked child: the run is the parent's."""
         self._is_open, self._finishing, self.tally.on_step = False, threading.RLock(), None
+        self.sampler.lock, self.recorder.ledger.lock = threading.RLock(), threading.RLock()  # may have been held
 
     def _status(self, status: str | None, error: BaseException | None) -> str:
         if active.sigterm.count() > self._sigterms:
@@ -230,25 +252,36 @@ class Run:
         return "stopped" if status == "completed" and self._is_stopped else status
 
     def _end(self, status: str, error: str | None) -> None:
-        if status != "interrupted":  # Ctrl-C must not wait for a stuck kernel
-            with suppress(RuntimeError):  # a CUDA error is the user's to see
-                finish_queued_work()
+        with ExitStack() as stages:  # last first; Ctrl-C cuts one of them short, and not those after it
+            stages.callback(self._publish)
+            stages.callback(self._record_end, status, error)
+            stages.callback(self.ranks.wait_for_followers, patient=status in ("completed", "stopped"))
+            stages.callback(self._stop_measuring)
+            if status != "interrupted":  # Ctrl-C must not wait for a stuck kernel
+                with suppress(RuntimeError):  # a CUDA error is the user's to see
+                    finish_queued_work()
+
+    def _stop_measuring(self) -> None:
         with self.sampler.lock:
-            self._is_open, self.tally.on_step = False, None
             try:
+                self._is_open, self.tally.on_step = False, None
                 self._sample()
                 self.ranks.look_for_launch()
             finally:
                 self.sampler.remove(self.recorder)
                 active.leave(self)
-        self.ranks.wait_for_followers(patient=status in ("completed", "stopped"))
-        with self.sampler.lock:
-            self.recorder.end(status, error)
+
+    def _record_end(self, status: str, error: str | None) -> None:
         active.profiler_hooks.release(self)
         for action in self.at_end:
             action()
-        self.document = document = self.recorder.ledger.document()
+        with self.sampler.lock:
+            self.recorder.end(status, error)
         self.ranks.close()
+
+    def _publish(self) -> None:
+        with self.sampler.lock:
+            self.document = document = self.recorder.ledger.document()
         deliveries = self.outbox.close(document)
         has_folder = not self.ranks.is_follower and not self.place.is_guest
         if has_folder:
@@ -257,13 +290,13 @@ class Run:
         if not active.process.exiting:  # which waits once for all runs
             courier.wait_for(deliveries)
         if has_folder and not self.settings.silent:
-            closing.print_summary(document.summary, self.place.run_dir, self.outbox.sinks)
+            closing.print_summary(document, self.place.run_dir, self.outbox.sinks)
 
     def _after_tick(self) -> None:
         self._ticks += 1
-        if self._ticks % 4 == 0:  # these rarely change, and every sample would pay for the look
-            self.ranks.look_for_launch()
-            active.sigterm.arm()
+        if self._ticks % 4 == 0 and self.ranks.look_for_launch():  # not every sample need pay for the look
+            active.tell_descendants()
+        active.sigterm.arm()
         if self.budget and not self.ranks.is_follower:
             self.budget.update(self.outbox.earlier)
 
@@ -272,7 +305,8 @@ class Run:
             if self._is_open:
                 self._sample()
                 self.recorder.flush()
-        return self.recorder.ledger.document(status, brief)
+            # Under this lock too, or a signal handler that cut in would take the two locks in the wrong order.
+            return self.recorder.ledger.document(status, brief)
 
     def _sample(self) -> None:
         with guarded("reading the sensors"):
@@ -299,8 +333,11 @@ class Run:
 
     def _stop_stepless_loop(self) -> None:
         """Without an optimizer, a call from the user's loop is the only step boundary there is."""
-        if self.tally.on_step is not None and not self.tally.steps:
-            self._raise_at_budget()
+        run: Run | None = self
+        while run is not None:
+            if run.tally.on_step is not None and not run.tally.steps and self.should_stop():
+                run._raise_at_budget()
+            run = run.parent
 
     def _raise_at_budget(self) -> None:
         if not self._stop_handlers and self.budget and self.should_stop():

@@ -11,11 +11,14 @@ import faulthandler
 import os
 import select
 import signal
+import stat
 import subprocess
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+
+from e2am_track.safety import start_thread
 
 _STUCK_S = 3
 _CLOSING_S = 20
@@ -47,6 +50,8 @@ class Sigterm:
             faulthandler.register(signal.SIGTERM, self._handled[1], all_threads=False, chain=True)
         elif _c_handler(signal.SIGTERM) is None and os.getpid() != 1:  # it would kill: not ignored, or taken in C
             self._fatal = self._fatal or self._watch()
+            if self._thread is None:
+                return
             faulthandler.register(signal.SIGTERM, self._fatal[1], all_threads=False)
         else:
             return
@@ -99,8 +104,7 @@ class Sigterm:
                 ["/bin/sh", "-c", script], stdin=pipe[0], stdout=quiet, stderr=quiet, cwd="/", start_new_session=True
             )
             shell.wait()
-        self._thread = threading.Thread(target=self._die, args=(pipe[0], shell), name="e2am-sigterm", daemon=True)
-        self._thread.start()
+        self._thread = start_thread("sigterm", lambda: self._die(pipe[0], shell))
         return pipe
 
     def _die(self, pipe: int, shell: "subprocess.Popen[bytes] | None") -> None:
@@ -120,8 +124,9 @@ class Sigterm:
 def _has_data(descriptor: int, timeout_ms: int | None) -> bool:
     poll = select.poll()
     poll.register(descriptor, select.POLLIN)
-    # Not POLLNVAL or POLLHUP: a program that closes all its descriptors has not been signalled.
-    return any(event & select.POLLIN for _, event in poll.poll(timeout_ms))
+    # A program that closes all its descriptors, and reuses their numbers for files, has not been signalled.
+    is_ready = any(event & select.POLLIN for _, event in poll.poll(timeout_ms))
+    return is_ready and stat.S_ISFIFO(os.fstat(descriptor).st_mode)
 
 
 def raised_by_handler(error: BaseException) -> bool:

@@ -30,6 +30,7 @@ class Sink:
 
     name = "sink"  # as in `sinks=["name"]`, and the name of its `e2am_track.sinks` entry point
     target: str | None = None  # the tracker run that it joins, so that two of our runs never publish to one at once
+    project: str | None = None  # that run's project, which a run made by autolog takes as its own
     link: str | None = None  # where people find that run: a web address, or else words; free of secrets
     links: Mapping[str, str] = MappingProxyType({})  # the run's other sinks' `link`, set before `notify` and `finish`
 

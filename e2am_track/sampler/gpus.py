@@ -1,9 +1,8 @@
 """All GPUs. Drivers can hang, so they are called on a thread that can be left waiting."""
 
-import threading
 from queue import Empty, SimpleQueue
 
-from e2am_track.safety import guarded, warn_once
+from e2am_track.safety import guarded, start_thread, warn_once
 from e2am_track.sampler.amd import Amd
 from e2am_track.sampler.nvidia import Nvidia
 from e2am_track.sampler.process_tree import ProcessTree
@@ -19,11 +18,16 @@ class Gpus:
         self._requests: SimpleQueue[None] = SimpleQueue()
         self._replies: SimpleQueue[list[Reading]] = SimpleQueue()
         self._overdue = False
-        threading.Thread(target=self._serve, args=(tree,), name="e2am-gpus", daemon=True).start()
-        self._await_reply(_OPEN_DEADLINE_S)
+        self._thread = start_thread("gpus", lambda: self._serve(tree))
+        if self._thread is None:
+            self._open(tree)
+        else:
+            self._await_reply(_OPEN_DEADLINE_S)
 
     def read(self) -> list[Reading]:
         """Empty while the driver is not answering. Counters make up for that once it does."""
+        if self._thread is None:
+            return self._read()
         if self._overdue and not self._replies.empty():
             self._await_reply(0)
         if self._overdue or not self.vendors:
@@ -44,15 +48,21 @@ class Gpus:
         return []
 
     def _serve(self, tree: ProcessTree) -> None:
+        self._open(tree)
+        self._replies.put([])
+        while self.vendors:
+            self._requests.get()
+            self._replies.put(self._read())
+
+    def _open(self, tree: ProcessTree) -> None:
         for kind in (Nvidia, Amd):
             with guarded(f"opening {kind.__name__} GPUs"):
                 if (vendor := kind(tree)).names:
                     self.vendors.append(vendor)
-        self._replies.put([])
-        while self.vendors:
-            self._requests.get()
-            readings = []
-            for vendor in self.vendors:
-                with guarded("reading the GPUs"):
-                    readings += vendor.read()
-            self._replies.put(readings)
+
+    def _read(self) -> list[Reading]:
+        readings = []
+        for vendor in self.vendors:
+            with guarded("reading the GPUs"):
+                readings += vendor.read()
+        return readings

@@ -11,6 +11,7 @@ from e2am_track.sampler.process_tree import ProcessTree
 from e2am_track.sampler.reading import Method, Reading
 from e2am_track.sampler.system import node_name
 
+DRIVER_FILE = "/dev/nvidia-uvm"
 _COUNTER = Method("NVML energy counter", measured=True)
 _POWER = Method("NVML power, integrated", measured=True)
 _LIMIT = Method("power limit × utilisation estimate", measured=False)
@@ -22,7 +23,7 @@ class Nvidia:
         import pynvml
 
         self._nvml = nvml = pynvml
-        self._ownership = Ownership(tree, "/dev/nvidia-uvm")
+        self._ownership = Ownership(tree, DRIVER_FILE)
         self._handles: dict[str, Any] = {}  # by UUID, in PCI order
         self._used: set[str] = set()
         self.facts: dict[str, str | int | None] = {}

@@ -23,10 +23,10 @@ class Ownership:
 
     def refresh(self) -> None:
         self._torch_cards = cache(torch_devices.cards_in_use)
+        self._may_compute = cache(self._find_may_compute)
         if (now := time.monotonic()) >= self._forget_at:
             self._forget_at = now + _RECHECK_S
             self._whose = cache(self._find_whose)
-            self._a_child_computes = cache(lambda: self._tree.child_has_open(self._driver_file))
 
     def scope(self, uuid: str, pids: list[int] | None, busy_percent: float | None, visible: bool) -> str | None:
         """See `Device.scope`. `pids` are the card's processes as its driver lists them, or None if it cannot."""
@@ -41,12 +41,19 @@ class Ownership:
         unexplained = pids is None or "unknown" in owners or (not pids and bool(busy_percent))
         if not visible or not unexplained or self._pids_are_ours:
             return None
-        return "assumed" if torch_cards is None or self._a_child_computes() else None
+        return "assumed" if self._may_compute() else None
 
     def scope_of_split_card(self, uuid: str, pids: list[int] | None, visible: bool) -> str | None:
         """A card may hide the processes on its MIG slices, and torch knows a slice by another UUID than its card."""
         in_use = self.scope(uuid, pids or None, None, visible) or (visible and self._torch_cards())
         return "shared" if in_use else None
+
+    def _find_may_compute(self) -> bool:
+        """Whether any process of the job that torch does not speak for has opened the driver."""
+        is_root_unknown = self._torch_cards() is None
+        if not os.path.exists(self._driver_file):
+            return is_root_unknown
+        return self._tree.has_open(self._driver_file, or_root=is_root_unknown)
 
     def _find_whose(self, pid: int) -> str:
         if not psutil.pid_exists(pid):

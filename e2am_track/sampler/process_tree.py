@@ -43,11 +43,13 @@ class ProcessTree:
     def owns(self, pid: int) -> bool:
         return pid == self._root.pid or pid in self._children or self._root.pid in ancestors_of(pid)
 
-    def child_has_open(self, path: str) -> bool:
-        for pid in list(self._children):
+    def has_open(self, path: str, or_root: bool) -> bool:
+        for pid in [self._root.pid] * or_root + list(self._children):
             with suppress(OSError):
-                if any(os.readlink(entry) == path for entry in os.scandir(f"/proc/{pid}/fd")):
-                    return True
+                for descriptor in os.listdir(f"/proc/{pid}/fd"):
+                    with suppress(OSError):
+                        if os.readlink(f"/proc/{pid}/fd/{descriptor}") == path:
+                            return True
         return False
 
     def _own_bytes(self) -> int:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Protocol
 
-from e2am_track.safety import guarded
+from e2am_track.safety import guarded, start_thread
 from e2am_track.sampler.gpus import Gpus
 from e2am_track.sampler.host import Host
 from e2am_track.sampler.process_tree import ProcessTree
@@ -31,6 +31,7 @@ class Sampler:
         self._wakeups: SimpleQueue[None] = SimpleQueue()
         self._thread: threading.Thread | None = None
         self._extra_wanted_at = self._sampled_at = 0.0
+        self._under_way: Sample | None = None
         self._tree = ProcessTree()
         self._gpus = Gpus(self._tree)
         self._host = Host(*self._tree.read(exact=True))
@@ -38,9 +39,7 @@ class Sampler:
     def add(self, listener: Listener) -> None:
         with self.lock:
             self._listeners.append(listener)
-            if self._thread is None:
-                self._thread = threading.Thread(target=self._serve, name="e2am-sampler", daemon=True)
-                self._thread.start()
+            self._thread = self._thread or start_thread("sampler", self._serve)
             self.reschedule()
 
     def remove(self, listener: Listener) -> None:
@@ -61,14 +60,20 @@ class Sampler:
     def sample(self, exact: bool = True) -> Sample:
         """Read the sensors now, on the calling thread."""
         with self.lock:
+            if self._under_way is not None:  # a signal handler has cut in
+                return self._under_way
             cpu_s, memory_bytes = self._tree.read(exact)
             gpus = self._gpus.read()
             at = self._sampled_at = time.monotonic()
             readings = gpus + self._host.read(at, cpu_s, memory_bytes)
             sample = Sample(at, readings, cpu_s, memory_bytes, self._host.machine_cpu_j)
-            for listener in self._listeners:
-                with guarded("recording a sample"):
-                    listener.on_sample(sample)
+            try:
+                self._under_way = sample
+                for listener in list(self._listeners):
+                    with guarded("recording a sample"):
+                        listener.on_sample(sample)
+            finally:
+                self._under_way = None
             if threading.current_thread() is not self._thread:
                 self.reschedule()
             return sample

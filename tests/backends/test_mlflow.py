@@ -84,6 +84,19 @@ def test_a_client_made_run_is_joined_but_an_unrelated_one_is_not(mlflow):
     assert not stored(mlflow, unrelated).metrics
 
 
+def test_client_made_runs_that_overlap_divide_the_energy_and_take_the_experiments_name(mlflow, monkeypatch):
+    monkeypatch.setattr("e2am_track.backends.mlflow.watch._LOOK_UP_S", 60)
+    e2am.autolog()
+    client = mlflow.MlflowClient()
+    experiment_id = client.create_experiment(name := f"trials-{time.time_ns()}", Path("artifacts").absolute().as_uri())
+    runs = [client.create_run(experiment_id) for _ in range(2)]
+    burn(0.1)
+    for run in runs:
+        client.set_terminated(run.info.run_id)
+    summaries = [summary_of(mlflow, run) for run in runs]
+    assert [(each.parent_id, each.shared, each.project) for each in summaries] == [(None, True, name)] * 2
+
+
 @pytest.mark.parametrize(("error", "status"), [(ValueError("no"), "failed"), (KeyboardInterrupt(), "interrupted")])
 def test_an_exception_passes_through_and_sets_the_status(mlflow, error, status):
     e2am.autolog()

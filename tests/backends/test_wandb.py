@@ -47,6 +47,7 @@ def test_the_users_rows_are_as_without_us_and_the_summary_has_the_total(wandb, s
             let_values_arrive(run)
             style(wandb.log, i)
         burn(0.02)
+    wandb.teardown()  # older releases write the log's end only now
 
     rows = wandb_rows(wandb_folders()[0])
     assert [{k: v for k, v in row.items() if not k.startswith("e2am/")} for row in rows] == wandb_rows(

@@ -2,6 +2,7 @@ import json
 import signal
 import sys
 
+import psutil
 import pytest
 
 from e2am_track.sampler.host import W_PER_BUSY_CPU
@@ -66,12 +67,27 @@ def test_a_child_that_uses_e2am_joins_the_run(script, tmp_path):
             with e2am.monitor(output_dir="elsewhere") as run, run.epoch(), e2am.monitor() as nested:
                 burn(0.1)
                 nested.count(samples=5)
-                run.log({"val_acc": accuracy})
+                nested.log({"val_acc": accuracy})
     """
     script(program, launcher=(*E2AM_RUN, "--", sys.executable))
     (run,) = local_runs()
     assert (run["samples"], run["quality"], len(run["epochs"])) == (10, 0.8, 2)
     assert not (tmp_path / "elsewhere").exists()
+
+
+def test_a_budget_reaches_a_program_behind_a_shell_script(e2am_command, tmp_path):
+    (tmp_path / "job.sh").write_text(
+        f"{sys.executable} -c 'import os; print(os.getpid(), flush=True)\nwhile True: pass'; true"
+    )
+    done = e2am_command("run", "--budget-wh", 0.0005, "--", "sh", "job.sh", returncode=143)
+    assert not psutil.pid_exists(int(done.stdout)) or psutil.Process(int(done.stdout)).status() == "zombie"
+
+
+def test_work_left_in_the_background_is_measured(e2am_command):
+    work = f"{sys.executable} -c 'from tests.workloads import burn; burn(0.5)'"
+    e2am_command("run", "--cmd", f"KEY=$(echo hunter2); ({work} &) | cat; sleep 0.2")
+    (run,) = local_runs()
+    assert run["run_name"] == "sh" and (run["measured_share"] or run["cpu_energy_j"] > 0.5 * W_PER_BUSY_CPU)
 
 
 def test_hardware_says_how_each_figure_is_obtained(e2am_command):

@@ -14,6 +14,8 @@ from e2am_track.green.quality import choose_metric, scale_of
     [
         (["loss", "train_acc", "val_loss", "val_acc"], "val_acc"),
         (["train/loss", "eval/loss", "eval/accuracy", "eval/runtime"], "eval/accuracy"),
+        (["train_loss", "metrics/mAP50(B)"], "metrics/mAP50(B)"),
+        (["val_loss", "val_mIoU"], "val_mIoU"),
         (["test_accuracy", "valF1"], "valF1"),
         (["val/top5_acc", "val/top1_acc"], "val/top1_acc"),
         (["train_accuracy", "val_loss"], "val_loss"),

@@ -9,7 +9,6 @@ from lightning.pytorch.loggers import MLFlowLogger, TensorBoardLogger, WandbLogg
 
 import e2am_track as e2am
 from e2am_track.integrations import LightningCallback
-from tests.backends.conftest import wandb  # noqa: F401
 from tests.trainer.toys import BARE_LIGHTNING, QUIET, Classifier, loader, network, points
 from tests.workloads import local_runs
 
@@ -69,7 +68,7 @@ def test_epochs_phases_and_metrics_without_a_logger():
 
 
 @every_way
-def test_it_publishes_to_every_logger_and_records_a_metric_once(way, mlflow, wandb):  # noqa: F811
+def test_it_publishes_to_every_logger_and_records_a_metric_once(way, mlflow, wandb):
     callbacks = measure(way)
     loggers = [MLFlowLogger(tracking_uri=mlflow.get_tracking_uri()), TensorBoardLogger("boards"), WandbLogger()]
     fit(callbacks=callbacks, logger=loggers)

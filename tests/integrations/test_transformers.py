@@ -8,7 +8,6 @@ import transformers
 
 import e2am_track as e2am
 from e2am_track.integrations import E2AMCallback
-from tests.backends.conftest import wandb  # noqa: F401
 from tests.integrations.tiny_gpt import LENGTHS, ROWS, tiny_gpt, trainer_for
 from tests.servers import free_port
 from tests.trainer.toys import QUIET, weights
@@ -47,7 +46,7 @@ def test_measuring_changes_no_weight():
 
 
 @every_way
-def test_it_publishes_where_the_trainer_reports_and_records_a_metric_once(way, mlflow, wandb):  # noqa: F811
+def test_it_publishes_where_the_trainer_reports_and_records_a_metric_once(way, mlflow, wandb):
     trainer_for(measure(way), report_to=["mlflow", "tensorboard", "wandb"], logging_steps=1).train()
     wandb.finish()
     (local,) = e2am.load("results")

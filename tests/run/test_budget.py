@@ -87,3 +87,14 @@ def test_a_resumed_job_has_only_the_rest_of_its_budget(mlflow, script):
     with pytest.raises(e2am.BudgetExceeded), mlflow.start_run(run_id=tracker_run.info.run_id):
         paced(5000)
     assert local_runs()[1]["energy_j"] == pytest.approx(400, rel=0.25)
+
+
+def test_autologs_budget_holds_for_a_block_and_an_outer_one_for_a_nested_loop():
+    e2am.autolog(reports=False, budget_wh=0.01)
+    with e2am.monitor() as outer, e2am.monitor() as inner:
+        with pytest.raises(e2am.BudgetExceeded):
+            for _ in range(1000):
+                time.sleep(STEP_S)
+                inner.log({"loss": 1.0})
+        inner.log({"val_acc": 0.9})
+    assert (outer.result.status, inner.result.status, inner.result.quality) == ("stopped", "stopped", 0.9)

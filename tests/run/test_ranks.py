@@ -183,3 +183,20 @@ def test_launchers_variables(monkeypatch, variables, expected):
         monkeypatch.setenv(name, value)
     launch = find_launch()
     assert (launch and launch[1:]) == expected
+
+
+def test_a_ranks_own_subprocess_does_not_pose_as_that_rank(spawn):
+    source = """
+        import os, subprocess, sys, time, e2am_track as e2am
+        with e2am.monitor(run_name=sys.argv[1], interval_s=0.1) as run:
+            run.count(samples=100 if sys.argv[1] == "train" else 1)
+            if sys.argv[1] == "train" and os.environ["RANK"] == "0":
+                time.sleep(0.5)
+                subprocess.run([sys.executable, __file__, "evaluate"], check=True)
+                open("done", "w")
+            while sys.argv[1] == "train" and not os.path.exists("done"):
+                time.sleep(0.01)
+    """
+    for rank in [spawn(source, "train", env={"RANK": rank, "WORLD_SIZE": "2"}) for rank in "01"]:
+        assert rank.wait(120) == 0
+    assert [(run["samples"], run["ranks"], run["partial"]) for run in local_runs()] == [(1, 1, False), (200, 2, False)]

@@ -75,8 +75,9 @@ def test_status_follows_the_exception_that_passes_through(error, status):
 def test_secrets_in_errors_and_parameters_reach_no_file():
     with pytest.raises(OSError), e2am.monitor() as run:
         run.log_params({"hub_token": "hunter2", "db": "postgresql://me:hunter2@host/db", "max_tokens": 5})
+        run.log_params({"token": "hunter2", "api-key": "hunter2", "nested": {"password": "hunter2"}, "pad_token": 0})
         raise OSError("https://hooks.slack.com/services/T1/B2/hunter2 and https://host/x?token=hunter2")
-    assert run.document.params["max_tokens"] == "5"
+    assert run.document.params["max_tokens"] == "5" and run.document.params["pad_token"] == "0"
     assert not [path for path in Path("results").rglob("*") if path.is_file() and b"hunter2" in path.read_bytes()]
 
 
@@ -121,6 +122,83 @@ def test_one_sampler_thread_serves_nested_runs_and_nothing_stays_hooked():
     assert inner.result.steps == outer.result.steps == 2 and inner.result.energy_j < outer.result.energy_j
     train(steps=1)
     assert outer.tally.steps == 2
+
+
+def test_a_decorated_function_and_a_child_process_fall_back_on_the_run_around_them(script):
+    @e2am.monitor(reports=False)
+    def trial():
+        pass
+
+    with e2am.monitor("sweep", output_dir="out", country="FR", pue=1.5, reports=False) as sweep:
+        trial()
+        script("import e2am_track as e2am\nwith e2am.monitor(reports=False): pass", cwd="/")
+    runs = [(run["project"], run["location"], run["pue"], run["parent_id"]) for run in local_runs("out")]
+    assert runs[:2] == [("sweep", "France", 1.5, sweep.run_id)] * 2
+
+
+def test_coroutines_that_overlap_divide_the_energy():
+    async def trial(name, turns):
+        with e2am.monitor(run_name=name, reports=False):
+            for _ in range(turns):
+                burn(0.02)
+                await asyncio.sleep(0)
+                assert e2am.active_run().name == name
+
+    async def sweep():
+        with e2am.monitor(reports=False) as run:
+            await asyncio.gather(trial("short", 2), trial("long", 9))
+        return run.result
+
+    whole, trials = asyncio.run(sweep()), local_runs()[:2]
+    assert [(trial["parent_id"], trial["shared"]) for trial in trials] == [(whole.run_id, True)] * 2
+    assert 0.8 * whole.energy_j < sum(trial["energy_j"] for trial in trials) <= whole.energy_j
+
+
+def test_one_monitor_on_two_threads_ends_each_ones_own_run():
+    shared, entered, left = e2am.monitor(reports=False), threading.Event(), threading.Event()
+
+    def other():
+        with shared:
+            entered.set()
+            left.wait(60)
+
+    with shared as first:
+        (thread := threading.Thread(target=other)).start()
+        entered.wait(60)
+    assert first.document is not None
+    left.set()
+    thread.join()
+
+
+def test_a_phase_inside_itself_counts_once():
+    with e2am.monitor(reports=False) as run, run.phase("work"), run.phase("work"):
+        burn(0.05)
+    assert 0 < run.document.phases[0].energy_j <= run.result.energy_j
+
+
+@pytest.mark.parametrize("where", ["active.enter", "ranks.Ranks.wait_for_followers"])
+def test_ctrl_c_inside_our_own_start_or_end_still_closes_the_run(monkeypatch, where):
+    def interrupt(*args, **kwargs):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(f"e2am_track.run.{where}", interrupt)
+    with pytest.raises(KeyboardInterrupt), e2am.monitor(reports=False):
+        pass
+    assert e2am.active_run() is None and local_runs()[0]["energy_j"] > 0
+
+
+def test_where_no_thread_can_start_a_run_still_gets_its_total(script):
+    done = script("""
+        import threading, e2am_track as e2am
+        from tests.fake_nvml import Card, FakeNvml
+        FakeNvml([Card("GPU-a")]).install()
+        def refuse(self):
+            raise RuntimeError("can't start new thread")
+        threading.Thread.start = refuse
+        with e2am.monitor(reports=False, sinks=[e2am.Sink()]):
+            sum(range(1_000_000))
+    """)
+    assert local_runs()[0]["gpu_energy_j"] > 0 and done.stderr.count("cannot start a thread") == 1
 
 
 def test_importing_starts_no_thread_and_a_run_loads_nothing_heavy(script):

@@ -118,3 +118,39 @@ def test_after_kill_9_the_report_command_recovers_the_run(spawn, e2am_command, t
     e2am_command("report", run_dir)
     recovered = json.loads((run_dir / "metrics.json").read_text())
     assert (recovered["status"], recovered["quality"]) == ("killed", 0.7) and recovered["duration_s"] > 0.8
+
+
+def test_a_section_that_blocks_sigterm_is_finished_first(terminate):
+    mask = "signal.pthread_sigmask(signal.SIG_{}, [signal.SIGTERM])"
+    work = f"time.sleep(1.5); print('saved', flush=True); {mask.format('UNBLOCK')}; time.sleep(30)"
+    assert terminate(inside=mask.format("BLOCK"), work=work) == (-signal.SIGTERM, ["saved"], ["interrupted"])
+
+
+def test_the_run_can_be_read_in_forked_children_and_signal_handlers(script):
+    source = """
+        import os, signal, time, e2am_track as e2am
+        with e2am.monitor(reports=False, interval_s=0.001) as run:
+            for _ in range(100):
+                if os.fork() == 0:
+                    os._exit(run.snapshot().status != "running")
+                assert os.wait()[1] == 0
+            signal.signal(signal.SIGALRM, lambda *_: (run.snapshot(), signal.setitimer(signal.ITIMER_REAL, 0.002)))
+            signal.setitimer(signal.ITIMER_REAL, 0.002)
+            until = time.monotonic() + 1
+            while time.monotonic() < until:
+                run.snapshot()
+            signal.signal(signal.SIGALRM, signal.SIG_IGN)
+    """
+    script(source, timeout_s=60)
+    assert local_runs()[0]["status"] == "completed"
+
+
+def test_a_program_that_closes_every_descriptor_keeps_its_own_files_clean(script, tmp_path):
+    script("""
+        import os, time, e2am_track as e2am
+        with e2am.monitor(reports=False, interval_s=0.02):
+            os.closerange(3, 100)
+            files = [open(f"mine-{number}", "w") for number in range(10)]
+            time.sleep(0.3)
+    """)
+    assert not any(path.read_text() for path in tmp_path.glob("mine-*")) and local_runs()[0]["status"] == "completed"

@@ -12,7 +12,7 @@ from e2am_track.sampler.reading import Sample
 
 
 @pytest.fixture
-def charged(monkeypatch):
+def charged(monkeypatch, request):
     """Two seconds on stand-in cards, each a dict."""
 
     def measure(*cards):
@@ -41,6 +41,7 @@ def charged(monkeypatch):
         monkeypatch.setitem(sys.modules, "amdsmi", smi)
         monkeypatch.delitem(sys.modules, "torch", raising=False)
         monkeypatch.setattr(amd, "DRIVER_FILE", os.devnull)
+        request.addfinalizer(open(os.devnull).close)  # noqa: SIM115  # as a job that computes has the driver open
         sensor = amd.Amd(ProcessTree())
         meter = Meter(Sample(now, sensor.read(), 0, 0, None))
         for now in (1, 2):

@@ -38,6 +38,7 @@ class Bench:
 @pytest.fixture
 def bench(gpus, monkeypatch):
     monkeypatch.delitem(sys.modules, "torch", raising=False)
+    monkeypatch.setattr("e2am_track.sampler.nvidia.DRIVER_FILE", "/absent")
     return lambda *cards, **options: Bench(gpus, cards, **options)
 
 
@@ -143,6 +144,15 @@ def test_in_a_container_torch_says_which_card(bench, monkeypatch):
     assert rig.run(1) == {}
     fake_torch(monkeypatch, [card.uuid for card in cards], used={4})
     assert rig.run(1) == {"GPU-44ab": (104, "device")}
+
+
+def test_in_a_container_a_job_that_has_not_opened_the_driver_pays_for_no_card(bench, monkeypatch, tmp_path):
+    (driver := tmp_path / "nvidia-uvm").touch()
+    monkeypatch.setattr("e2am_track.sampler.nvidia.DRIVER_FILE", str(driver))
+    rig = bench(Card("GPU-a", pids=[HOST_PID]))
+    assert rig.run(1) == {}
+    with driver.open():
+        assert rig.run(1) == {"GPU-a": (100, "assumed")}
 
 
 @pytest.mark.parametrize(("order", "charged"), [(None, "GPU-new"), ("PCI_BUS_ID", "GPU-old")])

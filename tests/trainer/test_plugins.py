@@ -4,7 +4,6 @@ import torch
 
 import e2am_track as e2am
 from e2am_track.plugins import DiscordPlugin, MLflowPlugin, SlackPlugin, TensorBoardPlugin, WandbPlugin
-from tests.backends.conftest import wandb, webhook  # noqa: F401
 from tests.trainer.toys import QUIET, loader, network
 
 
@@ -14,7 +13,7 @@ def fit(*plugins, **options):
     return e2am.Trainer(model, optimizer, loader(), loader(), epochs=2, callbacks=plugins, **QUIET, **options).fit()
 
 
-def test_all_five_together_make_runs_of_their_own(mlflow, wandb, webhook, tmp_path):  # noqa: F811
+def test_all_five_together_make_runs_of_their_own(mlflow, wandb, webhook, tmp_path):
     mlflow.create_experiment(tmp_path.name, (tmp_path / "artifacts").as_uri())
     trackers = MLflowPlugin(experiment_name=tmp_path.name), WandbPlugin(entity="team"), TensorBoardPlugin()
     result = fit(*trackers, SlackPlugin(webhook.url), DiscordPlugin(webhook.url))
@@ -24,7 +23,7 @@ def test_all_five_together_make_runs_of_their_own(mlflow, wandb, webhook, tmp_pa
     assert len(webhook.posted) == 2
 
 
-def test_what_would_be_joined_anyway_gets_one_delivery(mlflow, webhook, monkeypatch):  # noqa: F811
+def test_what_would_be_joined_anyway_gets_one_delivery(mlflow, webhook, monkeypatch):
     monkeypatch.setenv("E2AM_SLACK_WEBHOOK", webhook.url)
     with mlflow.start_run() as users:
         result = fit(MLflowPlugin(), SlackPlugin(webhook.url))

@@ -59,7 +59,7 @@ class Live:
 
     def put_files(self, files: dict[str, str]) -> None:
         for path in _write_all(files, self.run.dir):
-            self.run.save(path, base_path=self.run.dir, policy="now", glob=False)
+            self.run._publish_file(str(path.relative_to(self.run.dir)))
 
     def _of_earlier_folder(self) -> RunDocument | None:
         """Offline, each session of one run id has a folder, and W&B restores nothing."""

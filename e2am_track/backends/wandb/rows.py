@@ -8,6 +8,11 @@ from weakref import WeakKeyDictionary
 from e2am_track.patches import after_fork
 
 
+def next_step(run: Any) -> int:
+    """That of the row being built. The public `run.step` asks W&B's process, and older releases use another name."""
+    return run._local_step if hasattr(run, "_local_step") else run._step
+
+
 class Rider:
     def __init__(self) -> None:
         self._lock = threading.RLock()
@@ -18,13 +23,13 @@ class Rider:
         with self._lock:
             self._waiting |= values
             # W&B copies a row into the summary as it commits it, which would put stale values over our totals.
-            if run._local_step == self._row_step and (stale := self._row_keys & values.keys()):
+            if next_step(run) == self._row_step and (stale := self._row_keys & values.keys()):
                 run._partial_history_callback({key: values[key] for key in stale}, None, False)
 
     def log(self, original: Callable[..., Any], run: Any, data: Any, step: int | None, commit: bool | None) -> Any:
         with self._lock:
-            row_step = run._local_step if step is None else step
-            if not self._waiting or not data or row_step < run._local_step:  # W&B drops a row from the past
+            row_step = next_step(run) if step is None else step
+            if not self._waiting or not data or row_step < next_step(run):  # W&B drops a row from the past
                 return original(run, data, step, commit)
             result = original(run, {**self._waiting, **data}, step, commit)
             self._row_keys = {*self._waiting, *(self._row_keys if row_step == self._row_step else ())}

@@ -85,6 +85,7 @@ class WandbSink(Sink):
         """Bound to a live run of the user's."""
         bound = copy.copy(self)
         bound._run, bound._place, bound.target, bound.link = run, Live(run), target_of(run.id), _link(run)
+        bound.project = None if run.project == "uncategorized" else run.project
         bound._joined = os.path.abspath(Path(run.dir).parent) if run.offline else run.path
         return bound
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from e2am_track.backends.registry import Listener
 from e2am_track.backends.wandb import own
-from e2am_track.backends.wandb.rows import riders
+from e2am_track.backends.wandb.rows import next_step, riders
 from e2am_track.backends.wandb.sink import WandbSink, target_of
 from e2am_track.patches import Patches
 from e2am_track.run.sink import Sink
@@ -37,7 +37,7 @@ def install(wandb: ModuleType, patches: Patches, listener: Listener) -> None:
         return result
 
     def log(original: Callable[..., Any], run: Any, data: Any, step: Any = None, commit: Any = None) -> Any:
-        rider, row_step = riders.get(run), getattr(run, "_local_step", None) if step is None else step
+        rider, row_step = riders.get(run), next_step(run) if step is None else step
         if rider is None or not isinstance(data, Mapping):
             result = original(run, data, step, commit)
         else:
