@@ -123,6 +123,8 @@ def mlflow(sqlite_uri, tmp_path):
     mlflow.set_experiment(
         experiment_id=mlflow.create_experiment(os.urandom(6).hex(), (tmp_path / "artifacts").as_uri())
     )
+    experiment_id = mlflow.tracking.fluent._active_experiment_id
+    os.environ.update(MLFLOW_TRACKING_URI=sqlite_uri, MLFLOW_EXPERIMENT_ID=experiment_id)  # MLflow 2 sets neither
     yield mlflow
     while mlflow.active_run():
         mlflow.end_run()

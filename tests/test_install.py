@@ -47,7 +47,7 @@ SLOW = {
     "mlflow-skinny": ("", ["mlflow-skinny"], MLFLOW),
     "oldest-mlflow": ("mlflow", ["mlflow==2.16.0", "setuptools<80"], MLFLOW),
     "wandb": ("wandb", [], WANDB),
-    "oldest-wandb": ("wandb", ["wandb==0.19.0"], WANDB),
+    "oldest-wandb": ("wandb", ["wandb==0.30.0"], WANDB),
     "tensorboard": ("tensorboard", [], TENSORBOARD),
     "torch": ("torch", ["torch==2.13.0"], TORCH),
     "carbon": ("carbon", [], BLOCK.format("region='Quebec'")),

@@ -42,7 +42,7 @@ class Delivery:
         self.tried = threading.Event()  # to open the sink, after which its link is as good as it gets
         self.done = self.is_outdated = self.is_saved = False
         self._cursor: Cursor = {}
-        self._knows_earlier = self._is_open = False
+        self._knows_earlier = self._is_open = self._is_flushed = False
         self._parts: list[list[Point]] = []  # of the batch in hand, which ends at `_batch_end`
         self._batch_end: Cursor = {}
         self._events_sent = self._rejections = 0
@@ -77,13 +77,16 @@ class Delivery:
             self._events_sent += 1
         if whole:
             self._attempt(self.sink.finish, whole)
+            if type(self.sink).flush is Sink.flush:  # so that nothing is written to the folder after the run has ended
+                self.flush(exiting=False)
             self.done = True
 
     def flush(self, exiting: bool) -> bool:
         """Once it is done. Whether nothing is left, for this process or for `e2am sync`."""
-        if is_flushed := self.sink.flush(exiting):
+        if not self._is_flushed and self.sink.flush(exiting):
+            self._is_flushed = True
             self.save(done=True)
-        return is_flushed
+        return self._is_flushed
 
     def save(self, done: bool = False) -> None:
         if self.path is not None and (address := self.sink.address()) is not None:

@@ -14,10 +14,17 @@ from e2am_track.safety import guarded
 
 # We are not asked to record the machine or the terminal, only to publish.
 _QUIET = {"x_disable_stats": True, "x_save_requirements": False, "console": "off", "silent": True}
+OLDEST_TO_JOIN, OLDEST_TO_MAKE = "0.22", "0.30"
 _OFFLINE = ("offline", "dryrun")
 _thread = threading.local()
 _unfinished: set[str] = set()  # our runs' ids, from before they are made
 after_fork(_unfinished.clear)
+
+
+def check_release(wandb: Any, oldest: str) -> None:
+    """The private parts that we rely on differ in older ones."""
+    if [*map(int, wandb.__version__.split(".")[:2])] < [*map(int, oldest.split("."))]:
+        raise ImportError(f"This needs wandb {oldest} or later, not {wandb.__version__}: pip install --upgrade wandb")
 
 
 def is_starting() -> bool:
@@ -39,6 +46,7 @@ def prepare() -> Any:
     """Start W&B's local process now, so that its exit handler comes after ours. Returns W&B's settings."""
     import wandb
 
+    check_release(wandb, OLDEST_TO_MAKE)
     settings = wandb.setup().settings
     atexit.unregister(_leave_unfinished)
     atexit.register(_leave_unfinished)

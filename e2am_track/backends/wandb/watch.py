@@ -22,12 +22,16 @@ _FOLLOWING = "following the W&B run"
 
 
 def active() -> list[tuple[Sink, str | None]]:
-    return [] if (run := own.users_run()) is None else [(WandbSink().joining(run), run.name)]
+    if (run := own.users_run()) is None:
+        return []
+    own.check_release(sys.modules["wandb"], own.OLDEST_TO_JOIN)
+    return [(WandbSink().joining(run), run.name)]
 
 
 def install(wandb: ModuleType, patches: Patches, listener: Listener) -> None:
     if not hasattr(wandb, "sdk"):  # without the package, `import wandb` finds the folder of that name
         return
+    own.check_release(wandb, own.OLDEST_TO_JOIN)
 
     def start(original: Callable[..., Any], run: Any, *args: Any, **kwargs: Any) -> Any:
         result = original(run, *args, **kwargs)
