@@ -111,7 +111,7 @@ class Summary:
         return schema.build(cls, schema.loads(text))
 
 
-@dataclass(frozen=True)
+@dataclass  # not frozen, which would triple the cost of making one at every sample
 class Device:
     id: str  # a GPU's UUID, or host/kind
     kind: str  # gpu, cpu or ram

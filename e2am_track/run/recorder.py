@@ -51,6 +51,7 @@ class Recorder:
         self._readings, self._is_ticked = 1, False
         self._stepped_at = tally.last_step_at
         self._described: dict[str, Any] = {}
+        self._described_counts: dict[str, int] | None = None
         self._row: Record | None = None  # the latest that is not in the ledger
         self.due_at = first.at + self._gap_s(eager=to_last_step or self.total_steps is not None)
 
@@ -186,5 +187,7 @@ class Recorder:
             self._described = described
             devices = [vars(replace(device, energy_j=0.0, measured_j=0.0)) for device in self._totals.devices]
             records.insert(0, {"type": "devices", "devices": devices})
-        self.describe("compute", self._tally.details())
+        if self._totals.counts != self._described_counts:  # nothing is learnt about a model that does no work
+            self._described_counts = self._totals.counts
+            self.describe("compute", self._tally.details())
         self.add(*records)

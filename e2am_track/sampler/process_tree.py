@@ -10,6 +10,7 @@ import psutil
 
 _SCAN_CPU_SHARE = 1e-4  # of one core
 _MAX_SCAN_GAP_S = 30.0
+_READS_PER_LOOK = 3  # at memory, and for a first child: both change rarely, and cost the most
 
 
 @dataclass
@@ -27,18 +28,22 @@ class ProcessTree:
         self._kernel_lists_children = os.path.exists(f"/proc/{self._root.pid}/task/{self._root.pid}/children")
         self._statm = f"/proc/{self._root.pid}/statm"
         self._next_scan_at = 0.0
-        self._children_bytes = 0
+        self._children_bytes = self._root_bytes = self._reads = 0
         self._reaped_s = self._unreaped_s = self._cpu_s = 0.0
 
     def read(self, exact: bool) -> tuple[float, int]:
         """CPU seconds so far, and resident bytes. Unless `exact`, a new descendant may be noticed a little late."""
-        if self._children or _has_children():
+        is_due = exact or self._reads % _READS_PER_LOOK == 0
+        if self._children or (is_due and _has_children()):
             started_s, now = time.thread_time(), time.monotonic()
             if exact or now >= self._next_scan_at or self._main_thread_has_new_child():
                 self._scan()
                 self._next_scan_at = now + min((time.thread_time() - started_s) / _SCAN_CPU_SHARE, _MAX_SCAN_GAP_S)
         self._cpu_s = max(self._cpu_s, self._total_cpu_s())
-        return self._cpu_s, self._own_bytes() + (self._children_bytes if self._children else 0)
+        self._reads += 1
+        if is_due:
+            self._root_bytes = self._own_bytes()
+        return self._cpu_s, self._root_bytes + (self._children_bytes if self._children else 0)
 
     def owns(self, pid: int) -> bool:
         return pid == self._root.pid or pid in self._children or self._root.pid in ancestors_of(pid)

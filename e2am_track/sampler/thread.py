@@ -3,7 +3,6 @@
 import threading
 import time
 from contextlib import suppress
-from queue import Empty, SimpleQueue
 from typing import Protocol
 
 from e2am_track.safety import guarded, start_thread
@@ -28,7 +27,7 @@ class Sampler:
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self._listeners: list[Listener] = []
-        self._wakeups: SimpleQueue[None] = SimpleQueue()
+        self._wakeup = threading.Lock()  # released to wake the thread; the cheapest thing there is to wait on
         self._thread: threading.Thread | None = None
         self._extra_wanted_at = self._sampled_at = 0.0
         self._under_way: Sample | None = None
@@ -49,7 +48,8 @@ class Sampler:
 
     def reschedule(self) -> None:
         """Call after moving a listener's `due_at` forward."""
-        self._wakeups.put(None)
+        with suppress(RuntimeError):  # it is about to wake anyway
+            self._wakeup.release()
 
     def sample_soon(self) -> None:
         """Ask for an extra sample without waiting for it, as at the edge of a phase. Frequent asks are ignored."""
@@ -91,8 +91,7 @@ class Sampler:
                     with guarded("reading the sensors"):
                         self.sample(exact=False)
                 wait_s = self._wait_s()
-            with suppress(Empty):
-                self._wakeups.get(timeout=wait_s if wait_s > 0 else 0.01)  # a failing listener must not make us spin
+            self._wakeup.acquire(timeout=wait_s if wait_s > 0 else 0.01)  # a failing listener must not make us spin
 
     def _wait_s(self) -> float:
         return min(self._sampled_at + _MAX_GAP_S, *(each.due_at for each in self._listeners)) - time.monotonic()
