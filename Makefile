@@ -1,7 +1,7 @@
 PYTHON ?= python3
 # One exact release, so that pip takes a CPU build where one is at hand rather than the newest CUDA build.
 TORCH ?= torch==2.13.0
-PEERS = codecarbon==3.3.3 zeus==0.16.0 e2am==0.2.0 floppy-tracker==0.2.2 mlflow
+PEERS = codecarbon==3.3.3 zeus==0.16.0 e2am==0.2.0 floppy-tracker==0.2.2 mlflow transformers
 
 .PHONY: demo test lint installs bench
 

@@ -56,9 +56,14 @@ def command(*arguments):
 def predicted_saving():
     model, epochs = str(ROOT / "examples" / "cli_model.py"), ("--epochs", "100")
     found = command("optimize", model, "--measure", *epochs, "--out", ".")
-    before, after = command("train", model, *epochs), command("train", model, "--config", "optimized.yaml")
-    print_head("`--measure` on examples/cli_model.py, 100 epochs", "Predicted saving", "Saving of a full run")
-    print_row(found["config"], f"{found['saving']:.1%}", f"{1 - after['energy_j'] / before['energy_j']:.1%}")
+    both = (("train", model, *epochs), ("train", model, "--config", "optimized.yaml"))
+    pairs = [[command(*arguments)["energy_j"] for arguments in both] for _ in range(3)]
+    print_head(
+        "`--measure` on examples/cli_model.py, 100 epochs", "Predicted saving", "Saving in three pairs of full runs"
+    )
+    print_row(
+        found["config"], f"{found['saving']:.1%}", ", ".join(f"{1 - after / before:.1%}" for before, after in pairs)
+    )
 
 
 if __name__ == "__main__":
