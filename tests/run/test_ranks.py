@@ -47,6 +47,8 @@ def plain_launch(monkeypatch):
 
 def test_two_torchrun_ranks_give_one_run_for_each_block_and_stop_together(script):
     blocks = """
+    with e2am.monitor(output_dir="warm-up"):  # so that imports do not set the ranks' starts apart
+        train(2)
     dist.barrier()
     with e2am.monitor(run_name="whole"):
         train(80)
