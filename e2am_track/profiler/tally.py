@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from operator import add
 from typing import Any, ClassVar
 
-from e2am_track.records.document import FLOP_PARTS, Scalar
+from e2am_track.records.document import FLOP_LABELS, FLOP_PARTS, Scalar
 from e2am_track.safety import guarded
 
 Cost = tuple[int, ...]  # one figure for each of COST_NAMES
@@ -17,7 +17,6 @@ NOTHING: Cost = (0,) * len(COST_NAMES)
 Doubt = tuple[str, str]  # a label and its reason
 Tokens = int | Callable[[], int | None]  # a function, while a device is still summing a mask
 _FIELD_BITS = 120
-_LABELS = ("counted", "extrapolated", "estimated", "partial")  # from best to worst
 
 
 def cost_of(part: int, flops: int, bops: int) -> Cost:
@@ -210,7 +209,7 @@ class Tally:
         details, doubts = self._facts.copy(), list(self._doubts)
         if not self.count_flops:
             return details | {"flops_reason": "counting FLOPs was turned off"}
-        label = max((label for label, _ in doubts), key=_LABELS.index, default="counted")
+        label = max((label for label, _ in doubts), key=FLOP_LABELS.index, default="counted")
         if reasons := [reason for its_label, reason in doubts if its_label == label]:
             details["flops_reason"] = "; ".join(reasons[:3])
         if any(self._known_cost()):

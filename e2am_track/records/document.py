@@ -11,6 +11,7 @@ from e2am_track.safety import did_you_mean
 
 Scalar = str | float | bool | None
 SCOPES = ("job", "device", "split", "shared", "assumed")  # see Device; from most to least certain
+FLOP_LABELS = ("counted", "extrapolated", "estimated", "partial")  # from most to least exact
 FLOP_PARTS = ("forward", "backward", "loss_forward", "loss_backward", "optimizer")
 # What a job accumulates, and so what adds up across ranks and resumed sessions.
 COUNTS = (

@@ -6,12 +6,22 @@ from typing import Any
 from e2am_track.green.carbon import J_PER_KWH
 from e2am_track.green.metrics import ratio
 from e2am_track.records.derive import derive
-from e2am_track.records.document import COUNTS, Curve, Device, Phase, RunDocument, Span, Summary, add_devices
+from e2am_track.records.document import (
+    COUNTS,
+    FLOP_LABELS,
+    Curve,
+    Device,
+    Phase,
+    RunDocument,
+    Span,
+    Summary,
+    add_devices,
+)
 from e2am_track.records.ledger import merge_epochs, thin_metrics
 from e2am_track.records.series import CUMULATIVE, PEAKS, Columns, thin
 
 _ADDED = (*COUNTS, "duration_s", "sessions", "power_readings", "machine_cpu_energy_j")
-_LABELS = (None, "counted", "extrapolated", "estimated", "partial")  # from most to least exact
+_LABELS = (None, *FLOP_LABELS)
 
 
 def session_ids(document: RunDocument) -> list[str]:

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from e2am_track.records.document import RunDocument, Summary
+from e2am_track.records.resume import session_ids
 
 IMPORTED_METHOD = "integrated from MLflow system metrics"
 
@@ -46,8 +47,7 @@ class StoredRun:
 
     def session_ids(self) -> set[str]:
         """The run ids whose totals this run holds. Fetches the document of a resumed run."""
-        listed = self.document.system.get("session_ids", "") if self.summary.sessions > 1 else ""
-        return {self.summary.run_id, *str(listed).split()}
+        return {self.summary.run_id, *(session_ids(self.document) if self.summary.sessions > 1 else ())}
 
     def __getattr__(self, name: str) -> Any:
         if name not in Summary.__dataclass_fields__:

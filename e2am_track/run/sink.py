@@ -7,6 +7,9 @@ from typing import Any, NamedTuple
 from e2am_track.records.document import RunDocument, Summary
 from e2am_track.records.folder import DOCUMENT, METRICS, PAGE
 
+# The summary's text that a tracker shows beside a run's figures.
+LABELS = ("status", "hardware", "energy_method", "location", "quality_metric", "flops_label")
+
 
 class Point(NamedTuple):
     """Resending gives the same point, timestamp included, so a tracker can drop the duplicate."""

@@ -14,12 +14,11 @@ from e2am_track.backends.mlflow import calls
 from e2am_track.backends.mlflow.layout import ARTIFACT_FOLDER, SUMMARY_TAG, download_document, run_url
 from e2am_track.records.document import RunDocument, Summary
 from e2am_track.records.schema import UnreadableRun
-from e2am_track.run.sink import Point, Sink, stored_files
+from e2am_track.run.sink import LABELS, Point, Sink, stored_files
 from e2am_track.safety import require
 from e2am_track.text import without_secrets
 
 _MAKER_TAG = "e2am.made_for"
-_TAGS = ("status", "hardware", "energy_method", "location", "quality_metric", "flops_label")
 _FINAL_STATUS = {"failed": "FAILED", "interrupted": "KILLED", "killed": "KILLED"}
 
 
@@ -95,7 +94,7 @@ class MLflowSink(Sink):
         from mlflow.entities import Metric, RunTag
 
         metrics = [Metric(_valid_key(p.key), p.value, int(p.timestamp_s * 1000), p.step) for p in points]
-        tags = {f"e2am.{name}": value for name in _TAGS if (value := getattr(summary, name))}
+        tags = {f"e2am.{name}": value for name in LABELS if (value := getattr(summary, name))}
         tags[SUMMARY_TAG] = summary.to_json()
         changed = [RunTag(key, value) for key, value in tags.items() if self._sent_tags.get(key) != value]
         with calls.ours():

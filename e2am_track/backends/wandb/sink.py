@@ -17,11 +17,10 @@ from e2am_track.records.document import RunDocument, Summary
 from e2am_track.records.schema import UnreadableRun
 from e2am_track.run import active
 from e2am_track.run.points import PREFIX
-from e2am_track.run.sink import Point, Sink, stored_files
+from e2am_track.run.sink import LABELS, Point, Sink, stored_files
 from e2am_track.safety import did_you_mean, require
 from e2am_track.text import without_secrets
 
-_LABELS = ("status", "hardware", "energy_method", "location", "quality_metric", "flops_label")
 _STORED_OPTIONS = ("project", "entity", "name", "id", "dir", "mode", "group", "job_type", "tags")  # never `settings`
 
 
@@ -113,7 +112,7 @@ class WandbSink(Sink):
                 self._run.log({point.key: point.value for point in row} | {"_timestamp": timestamp_s})
         elif isinstance(place, Live):
             riders.setdefault(self._run, Rider()).offer(self._run, values)
-        labels = {PREFIX + name: value for name in _LABELS if (value := getattr(summary, name))}
+        labels = {PREFIX + name: value for name in LABELS if (value := getattr(summary, name))}
         update: dict[str, Any] = {**values, **labels, SUMMARY_KEY: summary.to_json()}
         place.put_summary(update)
         self._summary = self._summary | update
